@@ -1,0 +1,1 @@
+"""Finds, checks and applies custom kernels that make a PyTorch model faster than torch.compile."""

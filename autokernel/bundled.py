@@ -1,0 +1,9 @@
+"""Where the bundled `tasks/` and `baselines/` are: inside the package in a wheel, beside it in a checkout."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+_ROOT = _PACKAGE if (_PACKAGE / "tasks").is_dir() else _PACKAGE.parent
+
+TASKS = _ROOT / "tasks"
+BASELINES = _ROOT / "baselines"

@@ -1,0 +1,57 @@
+"""Every error that autokernel raises on purpose. Each names its cause and, where there is one, its fix."""
+
+
+class AutokernelError(Exception):
+    """A failure that the command line prints as one message, without a traceback."""
+
+    exit_code = 3
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.fix}" if self.fix else self.cause
+
+
+class InputError(AutokernelError):
+    """A flag, a setting or a file that the user gave is wrong."""
+
+    exit_code = 2
+
+
+class ModelError(InputError):
+    """The user's model does not load or run."""
+
+
+class TaskError(InputError):
+    """A task does not load or run. This is never held against a candidate."""
+
+
+class LibraryError(InputError):
+    """A kernel library is missing, damaged or from a newer release."""
+
+
+class MachineError(AutokernelError):
+    """This machine lacks something, or failed: a compiler, a sandbox, a device, disk space."""
+
+
+class ServiceError(AutokernelError):
+    """An LLM service failed in a way that no retry mends, such as a bad key or a spent quota."""
+
+
+class CannotLower(AutokernelError):
+    """The fuser has no kernel for a task. The task is left to the LLM and to Inductor."""
+
+
+class KernelCompileError(AutokernelError):
+    """A candidate's kernel does not compile for the target, or could not launch on it."""
+
+
+class KernelFault(AutokernelError):
+    """An emulated kernel did something that is undefined on a GPU, such as an access out of bounds."""
+
+
+class CannotEmulate(AutokernelError):
+    """A candidate uses something that only a real GPU can run, so it stays unverified."""

@@ -1,0 +1,1 @@
+"""Loads models and tasks, traces them, cuts their graphs into regions and counts their work."""

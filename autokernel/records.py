@@ -1,0 +1,252 @@
+"""The typed values that pass between stages, into the database and out as JSON. Imports no torch."""
+
+from __future__ import annotations
+
+import hashlib
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    """An immutable value. Unknown fields are ignored, so that an older release reads a newer one's records."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Status(StrEnum):
+    OK = "ok"
+    UNVERIFIED = "unverified"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    INCORRECT = "incorrect"
+    CHEATING = "cheating"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+
+
+class Evidence(StrEnum):
+    MEASURED = "measured"  # ran on the target
+    EMULATED = "emulated"  # compiled for the target, and ran on the CPU with memory checks
+    COMPILED = "compiled"  # compiled for the target, not run
+
+
+class Backend(StrEnum):
+    TRITON = "triton"
+    CUDA = "cuda"
+    CPP = "cpp"
+
+
+class Precision(StrEnum):
+    DEFAULT = "default"
+    TF32 = "tf32"
+
+
+class GpuLimits(Record):
+    """What one launch may ask of a GPU."""
+
+    sm_count: int
+    warp_size: int
+    threads_per_block: int
+    threads_per_sm: int
+    blocks_per_sm: int
+    registers_per_sm: int
+    shared_bytes_per_block: int  # with the opt-in for large dynamic shared memory
+    shared_bytes_per_sm: int
+
+
+class Target(Record):
+    """The hardware that kernels are written for."""
+
+    name: str  # "cpu", or a GPU's short name such as "h100-sxm"
+    hardware: str  # the processor's own name; measured evidence holds for this kind of hardware alone
+    arch: str  # "sm_90", "gfx942", or the CPU's, such as "x86_64-avx512"
+    device: str | None  # the torch device, or None for a GPU that this machine lacks
+    cache_bytes: int  # the last-level cache
+    gpu: GpuLimits | None = None
+
+    @property
+    def present(self) -> bool:
+        return self.device is not None
+
+    @property
+    def backends(self) -> tuple[Backend, ...]:
+        """The backends that can serve this target, the default first."""
+        if self.gpu is None:
+            return (Backend.CPP,)
+        return (Backend.TRITON, Backend.CUDA) if self.arch.startswith("sm_") else (Backend.TRITON,)
+
+
+class Peaks(Record):
+    """A target's speed of light."""
+
+    flops: dict[str, float]  # per second, by kind of arithmetic: "float64", "float32", "tf32", "bfloat16", ...
+    bandwidth: float  # bytes per second from main memory
+    cache_bandwidth: float | None = None  # bytes per second for data that stays in the cache between calls
+    source: str
+
+
+class Bound(Record):
+    """The least time that a task can take on a target."""
+
+    flops: int
+    bytes: int  # every input read and every output written once
+    bound_ms: float
+    limited_by: Literal["compute", "memory"]
+    memory_ms: float  # the part of the bound that no algebra can beat
+    unfused_bytes: int  # with every intermediate written and read again
+    unfused_ms: float
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+class Task(Record):
+    """A problem in KernelBench's format: a file with `Model` and `get_inputs()`."""
+
+    name: str
+    source: str
+    path: Path | None = None  # where it was read from; files beside it can be imported
+
+
+class Candidate(Record):
+    """A proposed solution: a file with `ModelNew`."""
+
+    source: str
+    proposer: str  # "fuser", "baseline", "tuner", "earlier", "user", or the LLM's name
+    backend: Backend
+    note: str = ""  # what it tries, in a line
+
+
+class KernelFacts(Record):
+    """What one custom kernel compiled to, and what it did. None where the backend cannot tell."""
+
+    name: str
+    backend: Backend
+    launches: int = 1  # in one call of `forward`
+    grid: tuple[int, ...] | None = None
+    threads: int | None = None  # per block
+    registers: int | None = None  # per thread
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None
+    occupancy: float | None = None
+    load_bits: int | None = None  # the widest load from global memory
+    tensor_cores: bool | None = None
+    bytes_read: int | None = None  # counted in emulation, at the sizes emulated
+    bytes_written: int | None = None
+
+
+class Conditions(Record):
+    """The state of a GPU while it was timed."""
+
+    sm_mhz: int | None = None
+    memory_mhz: int | None = None
+    locked: bool = False
+    throttled: tuple[str, ...] = ()
+    other_processes: int = 0
+    retaken_samples: int = 0
+
+
+class Speedup(Record):
+    """The baseline's time over ours, or None where it was not measured."""
+
+    eager: float | None = None
+    compile: float | None = None
+
+    @property
+    def headline(self) -> float | None:
+        """The speedup over the faster baseline."""
+        return min((ratio for ratio in (self.eager, self.compile) if ratio is not None), default=None)
+
+
+class Interval(Record):
+    """A confidence interval on a speedup."""
+
+    low: float
+    high: float
+
+
+class Intervals(Record):
+    eager: Interval | None = None
+    compile: Interval | None = None
+
+    @property
+    def win(self) -> bool:
+        """Whether every baseline that was measured is beaten by more than the noise."""
+        measured = [interval for interval in (self.eager, self.compile) if interval is not None]
+        return bool(measured) and all(interval.low > 1 for interval in measured)
+
+
+class Baseline(Record):
+    """PyTorch's own times for a task, per call."""
+
+    eager_ms: float
+    compile_ms: float | None = None  # None when it was not asked for, or when torch.compile fails on the task
+    compile_mode: str = "default"  # torch.compile's fastest mode
+    cuda_graphs: bool = False  # the launch mode in which candidates are timed too
+
+    @property
+    def best_ms(self) -> float:
+        return min(self.eager_ms, self.compile_ms or self.eager_ms)
+
+
+class Verdict(Record):
+    """The harness's judgement of one candidate on one task."""
+
+    status: Status
+    reason: str | None = None
+    evidence: Evidence | None = None
+    stage: str | None = None  # where a rejected candidate failed
+    time_ms: float | None = None
+    speedup: Speedup = Speedup()
+    intervals: Intervals = Intervals()
+    baseline: Baseline | None = None
+    bound_ms: float | None = None
+    sol_score: float | None = None
+    custom_kernels: int = 0
+    kernels: tuple[KernelFacts, ...] = ()
+    exact_shapes_only: bool = False  # right at the timed sizes, but not shown right across the task's span
+    task_flags: tuple[str, ...] = ()  # "degenerate", "random", "stateful", "own_dtype_reference"
+    peak_memory_bytes: int | None = None
+    conditions: Conditions | None = None
+    metrics: dict[str, float] = {}  # from Nsight Compute, where it is installed and permitted
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.OK
+
+    @property
+    def win(self) -> bool:
+        return self.ok and self.intervals.win
+
+
+class HarnessSettings(Record):
+    timeout: float = 120.0  # seconds for all of one candidate's work
+    precision: Precision = Precision.DEFAULT
+    sandbox: bool = True  # False accepts a machine on which some protection cannot be had
+    lock_clocks: bool = False
+
+
+class RankedRegion(Record):
+    """A region of the model, written as a task. Times are per call."""
+
+    name: str
+    calls: int
+    share: float  # of the model's time, or of its bound when the target is absent
+    time_ms: float | None  # the faster baseline's; None when the target is absent
+    bound_ms: float
+    limited_by: Literal["compute", "memory"]
+    recoverable_ms: float  # over all calls; for an absent target, by the bounds alone
+    task: Path
+
+
+class Winner(Record):
+    """The best candidate found for a task."""
+
+    task: Task
+    candidate: Candidate
+    verdict: Verdict
