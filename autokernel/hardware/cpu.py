@@ -1,0 +1,68 @@
+"""What kind of processor this machine has, and how large its caches are. Imports no torch."""
+
+import os
+import platform
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+_CPUINFO = Path("/proc/cpuinfo")
+_SYSFS = Path("/sys/devices/system/cpu")
+# The widest first: the flag that Linux lists, and our name for it.
+_VECTOR_UNITS = {"amx_tile": "amx", "avx512f": "avx512", "avx2": "avx2", "sve": "sve", "asimd": "neon"}
+
+
+def name() -> str:
+    """The processor's name. It is the same on every machine with this processor, whatever the core count."""
+    info = _cpuinfo()
+    if "model name" in info and "cpu family" in info:
+        # Hypervisors give several generations one name, so the numbers are part of it.
+        return f"{info['model name']} (family {info['cpu family']}, model {info.get('model', '?')})"
+    if "CPU part" in info:
+        return f"Arm (implementer {info.get('CPU implementer', '?')}, part {info['CPU part']})"
+    return info.get("model name") or _sysctl("machdep.cpu.brand_string") or platform.machine()
+
+
+def arch() -> str:
+    """The instruction set with its widest vector unit, such as "x86_64-avx512"."""
+    unit = next((unit for flag, unit in _VECTOR_UNITS.items() if flag in flags()), None)
+    return f"{platform.machine()}-{unit}" if unit else platform.machine()
+
+
+def flags() -> frozenset[str]:
+    info = _cpuinfo()
+    return frozenset((info.get("flags") or info.get("Features") or "").split())
+
+
+def cores() -> list[int]:
+    """The logical processors that this process may run on."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def cache_sizes() -> list[int]:
+    """The bytes of each level of data cache, nearest first, summed over the cores that this process may use."""
+    caches: dict[tuple[int, str], int] = {}
+    for core in cores():
+        for size in (_SYSFS / f"cpu{core}" / "cache").glob("index*/size"):
+            kind, level, sharers = ((size.parent / key).read_text() for key in ("type", "level", "shared_cpu_list"))
+            if kind.strip() != "Instruction":
+                caches[int(level), sharers] = int(size.read_text().strip().removesuffix("K")) * 1024
+    levels: Counter[int] = Counter()
+    for (number, _), nbytes in caches.items():
+        levels[number] += nbytes
+    if levels:
+        return [levels[number] for number in sorted(levels)]
+    return [int(size) for key in ("l1d", "l2", "l3") if (size := _sysctl(f"hw.{key}cachesize")) not in ("", "0")]
+
+
+def _cpuinfo() -> dict[str, str]:
+    if not _CPUINFO.exists():
+        return {}
+    fields = (line.partition(":") for line in _CPUINFO.read_text().split("\n\n")[0].splitlines())
+    return {key.strip(): " ".join(value.split()) for key, _, value in fields}
+
+
+def _sysctl(key: str) -> str:
+    if platform.system() != "Darwin":
+        return ""
+    return subprocess.run(["sysctl", "-n", key], capture_output=True, text=True, check=False).stdout.strip()

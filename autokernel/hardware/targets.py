@@ -1,0 +1,117 @@
+"""Turns the value of `--target` into a Target. Names are matched whole, never by substring."""
+
+import re
+from typing import Any
+
+from autokernel.errors import InputError
+from autokernel.hardware import cpu
+from autokernel.hardware.table import KnownGpu, arch_limits, known_gpus
+from autokernel.records import GpuLimits, Target
+
+
+def resolve_target(name: str | None) -> Target:
+    """`cpu`, `cuda[:N]`, or a GPU by name, present or not. None is the first GPU, else the CPU."""
+    if name is None:
+        return next(iter(present_gpus()), None) or _cpu_target()
+    wanted = name.strip().lower()
+    if wanted == "cpu":
+        return _cpu_target()
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", wanted):
+        return _gpu_by_index(int(match[1] or 0))
+    for target in present_gpus():
+        if wanted in (target.name, target.hardware.lower()):
+            return target
+    for gpu in known_gpus().values():
+        if wanted in (gpu.name, *(report.lower() for report in gpu.reports)):
+            return _absent_target(gpu)
+    raise InputError(f"There is no target named {name!r}.", f"Use cpu, cuda, cuda:N, or one of: {_names()}.")
+
+
+def present_gpus() -> list[Target]:
+    """This machine's GPUs, in torch's order."""
+    return [_present_target(index, properties) for index, properties in enumerate(_device_properties())]
+
+
+def _device_properties() -> list[Any]:
+    import torch  # here, so that naming the CPU costs no import of torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.cuda.get_device_properties(index) for index in range(count)]
+
+
+def _names() -> str:
+    return ", ".join(known_gpus())
+
+
+def _cpu_target() -> Target:
+    cache = max(cpu.cache_sizes(), default=0)
+    return Target(name="cpu", hardware=cpu.name(), arch=cpu.arch(), device="cpu", cache_bytes=cache)
+
+
+def _gpu_by_index(index: int) -> Target:
+    gpus = present_gpus()
+    if not gpus:
+        raise InputError(
+            "PyTorch sees no GPU on this machine.",
+            f"Use --target cpu, or name a GPU to compile for and emulate: {_names()}.",
+        )
+    if index >= len(gpus):
+        listed = ", ".join(f"{gpu.device} ({gpu.hardware})" for gpu in gpus)
+        raise InputError(f"There is no cuda:{index} on this machine.", f"Use one of: {listed}.")
+    return gpus[index]
+
+
+def _absent_target(gpu: KnownGpu) -> Target:
+    return Target(
+        name=gpu.name,
+        hardware=gpu.reports[0],
+        arch=gpu.arch,
+        device=None,
+        cache_bytes=gpu.cache_mib << 20,
+        gpu=gpu.limits,
+    )
+
+
+def _present_target(index: int, properties: Any) -> Target:
+    # ROCm gives "gfx942:sramecc+:xnack-"; CUDA builds put the device's name in this field.
+    amd_arch = getattr(properties, "gcnArchName", "").partition(":")[0]
+    arch = amd_arch if amd_arch.startswith("gfx") else f"sm_{properties.major}{properties.minor}"
+    known = _table_row(properties)
+    return Target(
+        name=known.name if known else _unknown_name(properties),
+        hardware=properties.name,
+        arch=arch,
+        device=f"cuda:{index}",
+        # ROCm reports one chiplet's L2, not the last-level cache behind it.
+        cache_bytes=max(properties.L2_cache_size, known.cache_mib << 20 if known else 0),
+        gpu=arch_limits(arch, properties.multi_processor_count) or _reported_limits(properties),
+    )
+
+
+def _table_row(properties: Any) -> KnownGpu | None:
+    """The row for this very GPU. A partition of one has its name but fewer SMs, and so other peaks."""
+    for gpu in known_gpus().values():
+        if properties.name in gpu.reports and properties.multi_processor_count == gpu.limits.sm_count:
+            return gpu
+    return None
+
+
+def _unknown_name(properties: Any) -> str:
+    """A short name that no row of the table has, so that the GPU is calibrated."""
+    words = re.findall(r"[a-z0-9]+", properties.name.lower())
+    name = "-".join(word for word in words if word not in ("nvidia", "geforce", "tesla", "amd", "instinct")) or "gpu"
+    return f"{name}-{properties.multi_processor_count}sm" if name in known_gpus() else name
+
+
+def _reported_limits(properties: Any) -> GpuLimits:
+    """Limits for an architecture that the table lacks. Torch has no figure for blocks, so threads limit them."""
+    return GpuLimits(
+        sm_count=properties.multi_processor_count,
+        warp_size=properties.warp_size,
+        threads_per_block=getattr(properties, "max_threads_per_block", 1024),
+        threads_per_sm=properties.max_threads_per_multi_processor,
+        blocks_per_sm=properties.max_threads_per_multi_processor // properties.warp_size,
+        registers_per_sm=properties.regs_per_multiprocessor,
+        shared_bytes_per_block=getattr(properties, "shared_memory_per_block_optin", properties.shared_memory_per_block),
+        shared_bytes_per_sm=properties.shared_memory_per_multiprocessor,
+    )
