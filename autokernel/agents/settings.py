@@ -1,0 +1,142 @@
+"""What a search is given, and what it reports while it runs. Imports no torch and no SDK."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+
+from autokernel.records import Backend, Bound, Candidate, Precision, Record, Task, Verdict
+
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Price(Record):
+    """US dollars per million tokens."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    input: Amount
+    output: Amount
+    cached_input: Amount | None = None  # the input price when left out
+
+
+class SearchSettings(Record):
+    llm: tuple[str, ...] = ()  # "anthropic:MODEL[@URL]", "openai:MODEL[@URL]" or "command:CMD"
+    backend: Backend | None = None  # the target's default when left out
+    precision: Precision = Precision.DEFAULT  # told to the LLM; the harness enforces it
+    seed: int = 0
+
+    reasoning_effort: str | None = None  # passed to the service as it is
+    max_output_tokens: int = Field(default=16_000, ge=16)
+    context_tokens: int = Field(default=128_000, ge=256)
+    prices: dict[str, Price] = Field(default_factory=dict)  # by model name; overrides the built-in list
+    parallel_calls: int = Field(default=4, ge=1, le=256)
+    call_seconds: float = Field(default=900.0, gt=0)  # for one call, with its retries
+    retries: int = Field(default=5, ge=0)
+
+    # The parts of the search. Each can be switched off, to measure what it adds.
+    fuser: bool = True
+    starters: bool = True
+    earlier: bool = True
+    tuner: bool = True
+    archive: bool = True  # off: the parent is always the best kernel
+    planner: bool = True
+    contrast: bool = True
+    lessons: bool = True
+    bandit: bool = True  # off: strategies and models take turns
+    scheduler: bool = True  # off: tasks take turns
+    repairs: int = Field(default=3, ge=0)
+
+    patience: int = Field(default=5, ge=1)  # LLM proposals in a row without a gain that end a task
+    tuning_trials: int = Field(default=12, ge=1)  # at most, for one kernel
+    near_bound: float = Field(default=0.9, gt=0)  # the share of the speed of light that ends a task
+
+
+class Budget(Record):
+    """Limits on a whole run, resumed parts included. None is no limit."""
+
+    minutes: Amount | None = None
+    max_cost: Amount | None = None  # US dollars
+    max_attempts: int | None = Field(default=None, ge=0)  # an attempt is one candidate, from any proposer
+
+
+class Job(Record):
+    """A task to search, and what is at stake."""
+
+    task: Task
+    bound: Bound | None  # None where it cannot be counted
+    calls: int = 1
+    baseline_ms: float | None = None  # the faster baseline's time per call, if it has been measured
+    start_from: tuple[Candidate, ...] = ()  # checked first; one in another backend is ported by the LLM
+
+
+class Progress(Record):
+    """What the run has used. Sent whenever it changes."""
+
+    attempts: int
+    seconds: float
+    cost: float  # US dollars, for the calls whose price is known
+    unpriced_calls: int
+    input_tokens: int
+    output_tokens: int
+    calls_in_flight: int
+
+
+class NotLowered(Record):
+    """The fuser has no kernel for a task."""
+
+    task: str
+    reason: str
+
+
+class Checking(Record):
+    task: str
+    candidate: Candidate
+    confirming: bool = False
+
+
+class Checked(Record):
+    task: str
+    candidate: Candidate
+    verdict: Verdict
+
+
+class NewBest(Record):
+    """A task's best kernel has changed. It beats PyTorch only if `verdict.win`."""
+
+    task: str
+    candidate: Candidate
+    verdict: Verdict
+
+
+class Asked(Record):
+    task: str
+    model: str
+    role: str  # "planner", "coder", "debugger" or "teacher"
+
+
+class Replied(Record):
+    task: str
+    model: str
+    role: str
+    outcome: str  # a value of store.Outcome
+    detail: str = ""
+
+
+class TaskEnded(Record):
+    task: str
+    reason: str
+    broken: bool = False  # the task itself does not load or run
+
+
+class Stopped(Record):
+    """The last event of a search that was not interrupted."""
+
+    reason: str
+    out_of_budget: bool
+
+
+Event = Progress | NotLowered | Checking | Checked | NewBest | Asked | Replied | TaskEnded | Stopped
+OnEvent = Callable[[Event], None]

@@ -1,0 +1,255 @@
+"""One run's rows. Each method is one transaction, so a run that is killed loses nothing that it stored."""
+
+from __future__ import annotations
+
+import fcntl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import JsonValue
+
+from autokernel.errors import InputError
+from autokernel.records import Candidate, Evidence, Target, Task, Verdict, Winner, digest
+from autokernel.store.database import Database
+from autokernel.store.rows import Attempt, Call, Exchange, Outcome, Reply, Role, RunInfo, RunState, Spend, StoredTask
+from autokernel.store.tables import candidates, exchanges, runs, tasks, verdicts
+
+PAGE = 100  # rows read at a time, so that reading a long run takes little memory
+
+_first, _fresh = verdicts.alias("first_check"), verdicts.alias("fresh_check")
+_ATTEMPTS = (
+    sa.select(candidates, _first.c.verdict, _fresh.c.verdict.label("confirmation"))
+    .select_from(candidates)
+    .outerjoin(_first, (_first.c.candidate_id == candidates.c.id) & ~_first.c.fresh)
+    .outerjoin(_fresh, (_fresh.c.candidate_id == candidates.c.id) & _fresh.c.fresh)
+)
+
+
+class Run:
+    def __init__(self, database: Database, run_id: str, folder: Path, target: Target) -> None:
+        self.database = database
+        self.id = run_id
+        self.folder = folder
+        self.target = target
+        self._task_ids = sa.select(tasks.c.id).where(tasks.c.run_id == run_id)
+
+    def info(self) -> RunInfo:
+        return run_info(self._rows(runs.select().where(runs.c.id == self.id))[0])
+
+    def set_state(self, state: RunState, result: Mapping[str, JsonValue] | None = None) -> None:
+        """A stored result is kept unless another is given."""
+        self._update(runs, self.id, state=state.value, **({} if result is None else {"result": dict(result)}))
+
+    def set_settings(self, settings: Mapping[str, JsonValue]) -> None:
+        self._update(runs, self.id, settings=dict(settings))
+
+    def add_seconds(self, seconds: float) -> None:
+        """Count time against the run's budget."""
+        self._update(runs, self.id, seconds=runs.c.seconds + seconds)
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep other processes from working on this run. The lock ends with the process."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / ".lock", "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Run {self.id} is still running.", "Wait for it, or stop it first.") from None
+            yield
+
+    def in_use(self) -> bool:
+        try:
+            with self.exclusive():
+                return False
+        except InputError:
+            return True
+
+    def spend(self) -> Spend:
+        def total(column: Any) -> Any:
+            return sa.func.coalesce(sa.func.sum(column), 0)
+
+        asked = exchanges.c.role.in_([role.value for role in Role if role.writes_code])
+        asked &= exchanges.c.outcome != Outcome.LOST.value
+        calls = sa.select(
+            sa.func.count().filter(asked).label("llm_attempts"),
+            total(exchanges.c.cost).label("cost"),
+            sa.func.count().filter(exchanges.c.cost.is_(None)).label("unpriced_calls"),
+            total(exchanges.c.input_tokens).label("input_tokens"),
+            total(exchanges.c.output_tokens).label("output_tokens"),
+        ).where(exchanges.c.task_id.in_(self._task_ids))
+        others = sa.select(sa.func.count()).where(
+            candidates.c.task_id.in_(self._task_ids), candidates.c.exchange_id.is_(None)
+        )
+        with self.database.begin() as connection:
+            totals = connection.execute(calls).one()
+            seconds = connection.execute(sa.select(runs.c.seconds).where(runs.c.id == self.id)).scalar_one()
+            attempts = totals.llm_attempts + connection.execute(others).scalar_one()
+        return Spend(attempts=attempts, seconds=seconds, **totals._asdict())
+
+    # Tasks
+
+    def add_task(self, task: Task, signature: str) -> StoredTask:
+        """Store a task, or find it if the run has it already."""
+        key = {"run_id": self.id, "name": task.name, "digest": digest(task.source)}
+        if not self._rows(tasks.select().filter_by(**key)):
+            self._insert(tasks, **key, signature=signature, source=task.source, path=task.path and str(task.path))
+        return _task(self._rows(tasks.select().filter_by(**key))[0])
+
+    def tasks(self) -> list[StoredTask]:
+        return [_task(row) for row in self._rows(tasks.select().where(tasks.c.run_id == self.id).order_by(tasks.c.id))]
+
+    def set_best(self, task_id: int, attempt_id: int) -> None:
+        self._update(tasks, task_id, best_id=attempt_id)
+
+    def set_not_lowered(self, task_id: int, reason: str) -> None:
+        self._update(tasks, task_id, not_lowered=reason)
+
+    def set_ended(self, task_id: int, reason: str | None) -> None:
+        self._update(tasks, task_id, ended=reason)
+
+    def best(self) -> list[Winner]:
+        """Each task's best right candidate so far, even if it is slower than PyTorch."""
+        chosen = [(stored.task, self.attempt(stored.best_id)) for stored in self.tasks() if stored.best_id is not None]
+        return [
+            Winner(task=task, candidate=best.candidate, verdict=best.latest) for task, best in chosen if best.latest
+        ]
+
+    def winners(self) -> list[Winner]:
+        """The best candidates that are worth using: faster where measured, and with a custom kernel where not."""
+        return [
+            best
+            for best in self.best()
+            if (best.verdict.win if best.verdict.evidence is Evidence.MEASURED else best.verdict.custom_kernels)
+        ]
+
+    def earlier_best(self, task_id: int, limit: int = 20) -> list[tuple[bool, Attempt]]:
+        """The best candidates of like tasks on this hardware, from any run, and whether the task was the very same."""
+        own = self._rows(tasks.select().where(tasks.c.id == task_id))[0]
+        same = (tasks.c.digest == own.digest).label("same")
+        query = (
+            _ATTEMPTS.add_columns(same)
+            .join(tasks, tasks.c.best_id == candidates.c.id)
+            .join(runs, runs.c.id == tasks.c.run_id)
+            .where(tasks.c.signature == own.signature, tasks.c.id != task_id, runs.c.hardware == self.target.hardware)
+            .order_by(same.desc(), sa.func.coalesce(_fresh.c.speedup, 0).desc(), candidates.c.id.desc())
+        )
+        return [(bool(row.same), _attempt(row)) for row in self._rows(query.limit(limit))]
+
+    # Candidates
+
+    def add_candidate(
+        self,
+        task_id: int,
+        candidate: Candidate,
+        key: str,
+        *,
+        origin: str | None = None,
+        parent_id: int | None = None,
+        exchange_id: int | None = None,
+    ) -> Attempt:
+        """Store a candidate under a `key` that none of the task's has yet."""
+        origin = origin or candidate.proposer
+        links: dict[str, Any] = {
+            "task_id": task_id,
+            "origin": origin,
+            "parent_id": parent_id,
+            "exchange_id": exchange_id,
+        }
+        new_id = self._insert(candidates, **candidate.model_dump(mode="json"), **links, digest=key, created=_now())
+        return Attempt(id=new_id, candidate=candidate, **links)
+
+    def add_verdict(self, attempt: Attempt, verdict: Verdict, *, fresh: bool = False) -> Attempt:
+        self._insert(
+            verdicts,
+            candidate_id=attempt.id,
+            fresh=fresh,
+            created=_now(),
+            status=verdict.status.value,
+            time_ms=verdict.time_ms,
+            speedup=verdict.speedup.headline,
+            verdict=verdict.model_dump(mode="json"),
+        )
+        return attempt.model_copy(update={"confirmation" if fresh else "verdict": verdict})
+
+    def attempt(self, attempt_id: int) -> Attempt:
+        return _attempt(self._rows(_ATTEMPTS.where(candidates.c.id == attempt_id))[0])
+
+    def find(self, task_id: int, key: str) -> Attempt | None:
+        rows = self._rows(_ATTEMPTS.where(candidates.c.task_id == task_id, candidates.c.digest == key))
+        return _attempt(rows[0]) if rows else None
+
+    def attempts(self, task_id: int | None = None) -> Iterator[Attempt]:
+        """The run's candidates, or one task's, the oldest first."""
+        query = _ATTEMPTS.where(candidates.c.task_id.in_(self._task_ids if task_id is None else [task_id]))
+        return map(_attempt, self._pages(query, candidates))
+
+    # Exchanges with an LLM
+
+    def begin_exchange(self, call: Call, most_cost: float | None) -> Exchange:
+        """Store a call before it is made, and settle the exchange that it follows."""
+        reply = Reply(outcome=Outcome.LOST, cost=most_cost)
+        values = {**call.model_dump(mode="json"), **reply.model_dump(mode="json"), "settled": False, "gain": 0.0}
+        with self.database.begin() as connection:
+            new_id = connection.execute(
+                exchanges.insert().returning(exchanges.c.id), {**values, "created": _now()}
+            ).scalar_one()
+            if call.previous_id is not None:
+                connection.execute(exchanges.update().where(exchanges.c.id == call.previous_id).values(settled=True))
+        return Exchange(id=new_id, call=call, reply=reply)
+
+    def add_reply(self, exchange: Exchange, reply: Reply) -> Exchange:
+        self._update(exchanges, exchange.id, **reply.model_dump(mode="json"))
+        return exchange.model_copy(update={"reply": reply})
+
+    def settle(self, exchange: Exchange) -> None:
+        """Store what came of an exchange: its outcome and its gain."""
+        reply = exchange.reply
+        self._update(
+            exchanges, exchange.id, settled=True, gain=exchange.gain, outcome=reply.outcome.value, detail=reply.detail
+        )
+
+    def exchanges(self) -> Iterator[Exchange]:
+        """The run's exchanges, the oldest first."""
+        for row in self._pages(exchanges.select().where(exchanges.c.task_id.in_(self._task_ids)), exchanges):
+            values = row._asdict()
+            yield Exchange(id=row.id, call=Call(**values), reply=Reply(**values), settled=row.settled, gain=row.gain)
+
+    def _rows(self, query: sa.Select) -> list[sa.Row]:
+        with self.database.begin() as connection:
+            return list(connection.execute(query))
+
+    def _pages(self, query: sa.Select, table: sa.Table) -> Iterator[sa.Row]:
+        last = 0
+        while rows := self._rows(query.where(table.c.id > last).order_by(table.c.id).limit(PAGE)):
+            yield from rows
+            last = rows[-1].id
+
+    def _insert(self, table: sa.Table, **values: object) -> int:
+        with self.database.begin() as connection:
+            return connection.execute(table.insert().returning(*table.primary_key), values).scalar_one()
+
+    def _update(self, table: sa.Table, row_id: int | str, **values: object) -> None:
+        with self.database.begin() as connection:
+            connection.execute(table.update().where(table.c.id == row_id).values(**values))
+
+
+def run_info(row: sa.Row) -> RunInfo:
+    created = row.created if row.created.tzinfo else row.created.replace(tzinfo=UTC)  # SQLite keeps no zone
+    return RunInfo(**{**row._asdict(), "created": created})
+
+
+def _task(row: sa.Row) -> StoredTask:
+    return StoredTask(task=Task(**row._asdict()), **row._asdict())
+
+
+def _attempt(row: sa.Row) -> Attempt:
+    return Attempt(candidate=Candidate(**row._asdict()), **row._asdict())
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)

@@ -1,0 +1,98 @@
+"""A folder of runs and their database."""
+
+from __future__ import annotations
+
+import fcntl
+import secrets
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+import sqlalchemy as sa
+from pydantic import JsonValue
+
+from autokernel.errors import InputError, MachineError
+from autokernel.records import Target
+from autokernel.store import tables
+from autokernel.store.database import Database
+from autokernel.store.rows import RunInfo, RunState
+from autokernel.store.run import Run, run_info
+
+DATABASE_FILE = "autokernel.db"
+
+
+class Store:
+    def __init__(self, database: Database, runs_dir: Path) -> None:
+        self.database = database
+        self.runs_dir = runs_dir
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.database.engine.dispose()
+
+    def create_run(self, command: str, name: str, target: Target, settings: Mapping[str, JsonValue]) -> Run:
+        """Start a run, with a folder of its own. `settings` is whatever it takes to resume it."""
+        now = datetime.now(UTC)
+        run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        try:
+            (self.runs_dir / run_id).mkdir()
+        except OSError as error:
+            raise MachineError(
+                f"Cannot make a folder in {self.runs_dir}: {error.strerror}.", "Free space, or pass another --runs-dir."
+            ) from error
+        with self.database.begin() as connection:
+            connection.execute(
+                tables.runs.insert().values(
+                    id=run_id,
+                    command=command,
+                    name=name,
+                    state=RunState.RUNNING.value,
+                    created=now,
+                    hardware=target.hardware,
+                    target=target.model_dump(mode="json"),
+                    settings=dict(settings),
+                    seconds=0.0,
+                )
+            )
+        return Run(self.database, run_id, self.runs_dir / run_id, target)
+
+    def runs(self) -> list[RunInfo]:
+        """Every run, the newest first."""
+        with self.database.begin() as connection:
+            return [
+                run_info(row) for row in connection.execute(tables.runs.select().order_by(tables.runs.c.created.desc()))
+            ]
+
+    def run(self, name: str | None = None) -> Run:
+        """Reopen a run by its id, its folder or a part of the id that no other has. None is the newest."""
+        runs = self.runs()
+        found = runs[:1] if name is None else [run for run in runs if (Path(name).name or name) in run.id]
+        if len(found) != 1:
+            what = "There is no run" if not found else f"There are {len(found)} runs"
+            named = "" if name is None else f" that {name!r} could mean"
+            raise InputError(
+                f"{what} in {self.runs_dir}{named}.", "`autokernel runs` lists the runs; check --runs-dir."
+            )
+        return Run(self.database, found[0].id, self.runs_dir / found[0].id, found[0].target)
+
+
+def open_store(runs_dir: Path | str) -> Store:
+    """Open the database in `runs_dir`, making or migrating it where needed."""
+    folder = Path(runs_dir).resolve()
+    database = Database(sa.URL.create("sqlite", database=str(folder / DATABASE_FILE)))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / ".lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not wait when two processes switch a new file to WAL
+            database.migrate()
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep runs in {folder}: {error.strerror}.", "Pass a folder that can be written as --runs-dir."
+        ) from error
+    return Store(database, folder)

@@ -1,0 +1,94 @@
+"""The schema, in types that SQLite and PostgreSQL share. A change here needs a migration and a new REVISION."""
+
+import sqlalchemy as sa
+
+REVISION = "0001"
+
+metadata = sa.MetaData()
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("id", sa.String(64), primary_key=True),
+    sa.Column("command", sa.Text, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("state", sa.String(16), nullable=False),
+    sa.Column("created", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("hardware", sa.Text, nullable=False),
+    sa.Column("target", sa.JSON, nullable=False),
+    sa.Column("settings", sa.JSON, nullable=False),
+    sa.Column("result", sa.JSON(none_as_null=True)),
+    sa.Column("seconds", sa.Double, nullable=False),
+)
+
+tasks = sa.Table(
+    "tasks",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("run_id", sa.String(64), sa.ForeignKey("runs.id"), nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("digest", sa.String(64), nullable=False),
+    sa.Column("signature", sa.String(64), nullable=False, index=True),  # equal where only sizes differ
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("path", sa.Text),
+    sa.Column("best_id", sa.Integer),  # no foreign key: it would make a cycle
+    sa.Column("not_lowered", sa.Text),
+    sa.Column("ended", sa.Text),
+    sa.UniqueConstraint("run_id", "name", "digest", name="uq_tasks"),
+)
+
+exchanges = sa.Table(
+    "exchanges",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("task_id", sa.Integer, sa.ForeignKey("tasks.id"), nullable=False, index=True),
+    sa.Column("created", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("role", sa.String(16), nullable=False),
+    sa.Column("strategy", sa.String(32), nullable=False),
+    sa.Column("parent_id", sa.Integer),  # a candidate; no foreign key, as above
+    sa.Column("previous_id", sa.Integer, sa.ForeignKey("exchanges.id")),
+    sa.Column("lesson_id", sa.Integer, sa.ForeignKey("exchanges.id")),
+    sa.Column("repair", sa.Integer, nullable=False),
+    sa.Column("outcome", sa.String(16), nullable=False),
+    sa.Column("input_tokens", sa.Integer, nullable=False),
+    sa.Column("cached_tokens", sa.Integer, nullable=False),
+    sa.Column("output_tokens", sa.Integer, nullable=False),
+    sa.Column("cost", sa.Double),
+    sa.Column("seconds", sa.Double, nullable=False),
+    sa.Column("settled", sa.Boolean, nullable=False),
+    sa.Column("gain", sa.Double, nullable=False),
+    sa.Column("detail", sa.Text, nullable=False),
+    sa.Column("system", sa.Text, nullable=False),
+    sa.Column("prompt", sa.Text, nullable=False),
+    sa.Column("text", sa.Text, nullable=False),
+)
+
+candidates = sa.Table(
+    "candidates",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("task_id", sa.Integer, sa.ForeignKey("tasks.id"), nullable=False),
+    sa.Column("created", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("parent_id", sa.Integer, sa.ForeignKey("candidates.id")),
+    sa.Column("exchange_id", sa.Integer, sa.ForeignKey("exchanges.id")),
+    sa.Column("digest", sa.String(64), nullable=False),
+    sa.Column("proposer", sa.Text, nullable=False),
+    sa.Column("origin", sa.Text, nullable=False),
+    sa.Column("backend", sa.String(16), nullable=False),
+    sa.Column("note", sa.Text, nullable=False),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.UniqueConstraint("task_id", "digest", name="uq_candidates"),
+)
+
+verdicts = sa.Table(
+    "verdicts",
+    metadata,
+    sa.Column("candidate_id", sa.Integer, sa.ForeignKey("candidates.id"), primary_key=True),
+    sa.Column("fresh", sa.Boolean, primary_key=True),  # the confirming check
+    sa.Column("created", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("status", sa.String(16), nullable=False),
+    sa.Column("time_ms", sa.Double),
+    sa.Column("speedup", sa.Double),  # over the faster baseline
+    sa.Column("verdict", sa.JSON, nullable=False),
+)
