@@ -1,0 +1,20 @@
+"""Watches a candidate's kernels: on the target if it is present, else compiled for it or emulated on the CPU."""
+
+from __future__ import annotations
+
+from autokernel.backends import pretend, triton
+from autokernel.backends.monitor import Mode, Monitor, Seen
+from autokernel.records import Target
+
+__all__ = ["Mode", "Monitor", "Seen", "activate"]
+
+
+def activate(target: Target, mode: Mode) -> Monitor:
+    """Hook every backend, before the candidate is imported. The hooks stay until the monitor is closed."""
+    if mode is not Mode.NATIVE and target.gpu is None:
+        raise ValueError(f"{mode} needs a GPU target, not {target.name}")
+    monitor = Monitor()
+    if mode is not Mode.NATIVE:
+        monitor.cleanup.enter_context(pretend.gpu("meta" if mode is Mode.COMPILE else "cpu", target))
+    triton.install(target, mode, monitor)
+    return monitor

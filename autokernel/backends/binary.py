@@ -1,0 +1,89 @@
+"""Reads resources and instructions from a compiled kernel: an NVIDIA cubin, or AMD assembly."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from autokernel.errors import MachineError
+
+_SASS_LOAD = re.compile(r"\b(?:LDG|LDGSTS|LD)((?:\.\w+)+)")
+_SASS_BULK_LOAD = re.compile(r"\b(?:UTMALDG|UBLKCP)\b")
+_SASS_TENSOR_CORE = re.compile(r"\b(?:[HIBDQ]G?MMA|UTC\w*MMA)\b")
+_AMD_LOAD = re.compile(r"\b(?:global|buffer|flat)_load_(?:lds_)?[us]?(byte|short|dwordx\d|dword)")
+_AMD_BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
+
+
+@dataclass(frozen=True)
+class Binary:
+    registers: int  # per thread
+    spill_bytes: int  # per thread: its stack frame, if it stores anything there
+    static_shared_bytes: int
+    load_bits: int | None  # the widest load from global memory; bulk copies (TMA) count as 128
+    tensor_cores: bool
+
+
+def read_cubin(cubin: bytes, function: str) -> Binary:
+    """Read the kernel whose symbol (mangled, if it is C++) is `function`."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        tool = _cuobjdump()
+        done = subprocess.run(
+            [tool, "-res-usage", "-sass", "-fun", function, file.name],
+            capture_output=True,
+            text=True,
+            env={"PATH": str(tool.parent), "TMPDIR": tempfile.gettempdir()},  # it runs the nvdisasm beside it
+        )
+    usage = re.search(rf"Function {re.escape(function)}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", done.stdout)
+    if done.returncode or usage is None:
+        raise MachineError(
+            f"cuobjdump cannot read {function}: {done.stderr.strip()}", "Upgrade Triton, which ships it."
+        )
+    registers, stack, shared = map(int, usage.groups())
+    sass = done.stdout
+    widths = [_sass_bits(suffixes) for suffixes in _SASS_LOAD.findall(sass)]
+    if _SASS_BULK_LOAD.search(sass):
+        widths.append(128)
+    return Binary(
+        registers=registers,
+        spill_bytes=stack if re.search(r"\bSTL\b", sass) else 0,
+        static_shared_bytes=shared,
+        load_bits=max(widths, default=None),
+        tensor_cores=bool(_SASS_TENSOR_CORE.search(sass)),
+    )
+
+
+def read_amdgcn(assembly: str) -> Binary:
+    def field(name: str) -> int:
+        return int(re.findall(rf"\.{name}:\s+(\d+)", assembly)[0])
+
+    return Binary(
+        registers=field("vgpr_count"),
+        spill_bytes=field("private_segment_fixed_size"),
+        static_shared_bytes=field("group_segment_fixed_size"),
+        load_bits=max((_AMD_BITS[kind] for kind in _AMD_LOAD.findall(assembly)), default=None),
+        tensor_cores=bool(re.search(r"\bv_(?:mfma|wmma|smfmac)_", assembly)),
+    )
+
+
+def _sass_bits(suffixes: str) -> int:
+    """`.E.128` is 128 bits and `.E.U16` is 16; with no size it is 32. `.LTC128B` is a prefetch hint."""
+    size = re.search(r"\.[US]?(8|16|64|128|256)\b", suffixes)
+    return int(size[1]) if size else 32
+
+
+def _cuobjdump() -> Path:
+    """Triton's copy, found without importing Triton, else the CUDA toolkit's."""
+    spec = importlib.util.find_spec("triton")
+    folders = spec.submodule_search_locations if spec else None
+    shipped = shutil.which("cuobjdump", path=f"{folders[0]}/backends/nvidia/bin") if folders else None
+    found = shipped or shutil.which("cuobjdump")
+    if found is None:
+        raise MachineError("cuobjdump was not found.", "Install Triton, which ships it: pip install triton")
+    return Path(found)

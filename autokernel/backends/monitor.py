@@ -1,0 +1,118 @@
+"""Collects what a candidate's custom kernels compiled to and did, and the faults that they met."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NoReturn
+
+from autokernel.errors import AutokernelError
+from autokernel.records import KernelFacts
+
+
+class Mode(StrEnum):
+    NATIVE = "native"  # the target is present, and kernels run on it
+    COMPILE = "compile"  # meta tensors at the real sizes: each launch is compiled and checked, not run
+    EMULATE = "emulate"  # CPU tensors: each launch runs on the CPU with memory checks
+
+
+@dataclass
+class Seen:
+    """What happened inside one `Monitor.watch()`: one entry for each kernel, in order of first launch."""
+
+    kernels: tuple[KernelFacts, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class Monitor:
+    """Where the backends report. `close()`, or leaving a `with` block, removes their hooks from the process."""
+
+    def __init__(self) -> None:
+        self.variants = 1  # the most autotune configurations that any kernel has offered
+        self.selected: int | None = None
+        self.cleanup = ExitStack()
+        self._seen: Seen | None = None
+        self._fault: AutokernelError | None = None
+        self._probes: list[Callable[[], AbstractContextManager[object]]] = []
+
+    def __enter__(self) -> Monitor:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+    @property
+    def watching(self) -> bool:
+        return self._seen is not None
+
+    @contextmanager
+    def watch(self) -> Iterator[Seen]:
+        """Record the launches of a block. It ends by raising the first fault, even one that the candidate caught."""
+        outer, self._seen = self._seen, Seen()
+        try:
+            with ExitStack() as probes:
+                for probe in self._probes if outer is None else ():
+                    probes.enter_context(probe())
+                yield self._seen
+        except Exception as error:
+            if self._fault is None or self._fault is error:
+                raise
+            raise self._fault from None
+        else:
+            if self._fault is not None:
+                raise self._fault
+        finally:
+            self._seen, self._fault = outer, None
+
+    def select(self, index: int | None) -> None:
+        """Force each autotuned kernel to its `index`-th configuration, wrapping round. None lifts that."""
+        self.selected = index
+
+    def offer(self, configurations: int) -> int:
+        """Note that a kernel has this many configurations, and return the one to use."""
+        self.variants = max(self.variants, configurations)
+        return (self.selected or 0) % configurations
+
+    def while_watching(self, probe: Callable[[], AbstractContextManager[object]]) -> None:
+        """Enter `probe()` for the length of each watch: the place for hooks that a timed call must not pay for."""
+        self._probes.append(probe)
+
+    def record(self, facts: KernelFacts) -> None:
+        """Count a launch. Outside a watch this does nothing."""
+        if self._seen is not None:
+            kernels = {(kernel.backend, kernel.name): kernel for kernel in self._seen.kernels}
+            key = (facts.backend, facts.name)
+            kernels[key] = _merge(kernels[key], facts) if key in kernels else facts
+            self._seen.kernels = tuple(kernels.values())
+
+    def warn(self, text: str) -> None:
+        if self._seen is not None and text not in self._seen.warnings:
+            self._seen.warnings += (text,)
+
+    def fail(self, error: AutokernelError) -> NoReturn:
+        """Raise `error` now, and again when the current (or else the next) watch ends."""
+        self._fault = self._fault or error
+        raise error
+
+    @contextmanager
+    def launch(self) -> Iterator[None]:
+        """Wrap one launch, so that any error of ours inside it goes through `fail`."""
+        try:
+            yield
+        except AutokernelError as error:
+            self.fail(error)
+
+
+def _merge(first: KernelFacts, second: KernelFacts) -> KernelFacts:
+    """Two launches of one kernel: counts add up, and the resources are those of the hungrier specialisation."""
+    hungrier = max(first, second, key=lambda facts: (facts.spill_bytes or 0, facts.registers or 0))
+    totals = {}
+    for field in ("launches", "bytes_read", "bytes_written"):
+        counts = [count for count in (getattr(first, field), getattr(second, field)) if count is not None]
+        totals[field] = sum(counts) if counts else None
+    return hungrier.model_copy(update=totals)

@@ -1,0 +1,202 @@
+"""Lets code that was written for a GPU run on CPU or meta tensors.
+
+The stand-ins are shown only to the user's code. PyTorch, Triton and autokernel look up the same names and get
+the real things, so Dynamo, Inductor and the meta kernels work, and cache nothing false. (A torch function mode
+would not do: it is switched off inside custom ops, which is where an applied library's kernels run.)
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import FrameType, ModuleType
+from typing import Any, Literal
+
+import torch
+
+from autokernel.backends import pretend_cuda
+from autokernel.backends.patching import patched
+from autokernel.records import Target
+
+_TOLD_THE_TRUTH = frozenset({"torch", "functorch", "triton", "autokernel", ""})
+_FACTORIES = """
+    arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full
+    full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint
+    randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor tensor
+    tril_indices triu_indices zeros zeros_like load
+""".split()  # noqa: SIM905
+_METHODS = ("to", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+
+_stand_ins: list[str] = []  # the device that plays the GPU, innermost last
+
+
+class GpuDevice(str):
+    """Reads as `cuda:0` in Python. PyTorch's C++ sees the string inside, which names the stand-in device."""
+
+    type = "cuda"
+    index = 0  # type: ignore[assignment]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return torch.device
+
+    def __str__(self) -> str:
+        return "cuda:0"
+
+    def __repr__(self) -> str:
+        return "device(type='cuda', index=0)"
+
+    def __format__(self, spec: str) -> str:
+        return format("cuda:0", spec)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, torch.device) and other.type == "cuda"
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(torch.device("cuda", 0))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GpuDevice, (str.__str__(self),)
+
+    def __enter__(self) -> GpuDevice:
+        torch.device(self).__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        torch.device(self).__exit__(*exception)
+
+
+@contextmanager
+def gpu(device: Literal["cpu", "meta"], target: Target | None = None) -> Iterator[None]:
+    """Put whatever asks for "cuda" on `device`.
+
+    With a `target`, tensors there also claim to be on a GPU, and `torch.cuda` describes that GPU. Without one,
+    `is_available()` and `is_cuda` stay true to the machine, so that a model keeps no false belief afterwards.
+    """
+    with ExitStack() as stack:
+        _stand_ins.append(device)
+        stack.callback(_stand_ins.pop)
+
+        def set_default_device(asked: Any) -> None:
+            stack.callback(torch.set_default_device, None)
+            torch.set_default_device(_placed(asked))
+
+        def make_device(*args: Any, **kwargs: Any) -> Any:
+            asked = torch.device(*args, **kwargs)
+            if not _stand_ins or not any(map(_names_gpu, (asked, *args[:1]))):
+                return asked
+            return GpuDevice(device) if target else torch.device(device)
+
+        functions = {name: _placing(getattr(torch, name)) for name in _FACTORIES}
+        functions["set_default_device"] = set_default_device
+        classes = {
+            "device": _class_like(torch.device, make_device),
+            "Generator": _class_like(torch.Generator, lambda device="cpu": torch.Generator()),
+        }
+        stack.enter_context(_module_shows(torch, functions | classes, to_layers=frozenset(_FACTORIES)))
+        stack.enter_context(_module_shows(torch.cuda, pretend_cuda.functions(target)))
+
+        methods = {name: _placing(getattr(torch.Tensor, name)) for name in _METHODS}
+        methods |= {"cuda": _cuda, "pin_memory": lambda self: self, "record_stream": lambda self, stream: None}
+        attributes = {name: _TensorAttribute(name, method, to_layers=True) for name, method in methods.items()}
+        if target is not None:
+            attributes |= {name: _TensorAttribute(name, claim) for name, claim in _claims(device).items()}
+        stack.enter_context(patched(torch.Tensor, **attributes))
+        yield
+
+
+def _names_gpu(value: object) -> bool:
+    if isinstance(value, torch.device):
+        return value.type == "cuda"
+    return isinstance(value, str) and value.split(":")[0] == "cuda"
+
+
+def _placed(device: Any) -> Any:
+    return _stand_ins[-1] if _stand_ins and (_names_gpu(device) or type(device) is int) else device
+
+
+def _placing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the stand-in device wherever it is asked for a GPU."""
+    takes_device_second = function.__name__ in ("to", "load")
+
+    def place(*args: Any, **kwargs: Any) -> Any:
+        if takes_device_second and len(args) > 1:
+            args = (args[0], _placed(args[1]), *args[2:])
+        for name in ("device", "map_location"):
+            if name in kwargs:
+                kwargs[name] = _placed(kwargs[name])
+        kwargs.pop("pin_memory", None)
+        return function(*args, **kwargs)
+
+    return functools.update_wrapper(place, function, assigned=("__name__", "__doc__"), updated=())
+
+
+def _cuda(
+    tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = torch.preserve_format
+) -> torch.Tensor:
+    return tensor.to(_placed("cuda"), memory_format=memory_format)  # type: ignore[call-overload]
+
+
+def _claims(device: str) -> dict[str, Any]:
+    """What a tensor on the stand-in device says of itself."""
+
+    def on_gpu(tensor: torch.Tensor) -> bool:
+        return tensor.device.type == device
+
+    return {
+        "is_cuda": property(on_gpu),
+        "is_cpu": property(lambda tensor: tensor.is_cpu and not on_gpu(tensor)),
+        "is_meta": property(lambda tensor: tensor.is_meta and not on_gpu(tensor)),
+        "device": property(lambda tensor: GpuDevice(device) if on_gpu(tensor) else tensor.device),
+        "get_device": lambda tensor: 0 if on_gpu(tensor) else -1,
+    }
+
+
+def _class_like(real: type, make: Callable[..., Any]) -> type:
+    """A class that passes for `real` in `isinstance` and annotations, and is constructed by `make`."""
+    behaviour = {
+        "__call__": lambda cls, *args, **kwargs: make(*args, **kwargs),
+        "__instancecheck__": lambda cls, value: isinstance(value, real),
+    }
+    return type("StandIn", (type,), behaviour)(real.__name__, (), {})
+
+
+def _is_shown(frame: FrameType, to_layers: bool) -> bool:
+    """Whether this code sees a stand-in. `torch.nn` layers pass the user's device on, so they see those that place."""
+    module = frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0] not in _TOLD_THE_TRUTH or (to_layers and module.startswith("torch.nn.modules."))
+
+
+class _TensorAttribute:
+    def __init__(self, name: str, stand_in: Any, to_layers: bool = False) -> None:
+        self.real = vars(torch._C.TensorBase)[name]
+        self.stand_in = stand_in
+        self.to_layers = to_layers
+
+    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
+        # On the class it is always the real one: PyTorch's C++ looks it up there to tell `__torch_function__`.
+        shown = tensor is not None and _is_shown(sys._getframe(1), self.to_layers)
+        return (self.stand_in if shown else self.real).__get__(tensor, owner)
+
+
+@contextmanager
+def _module_shows(
+    module: ModuleType, stand_ins: Mapping[str, Any], to_layers: frozenset[str] = frozenset()
+) -> Iterator[None]:
+    def attribute(name: str) -> property:
+        def get(_: ModuleType) -> Any:
+            return stand_ins[name] if _is_shown(sys._getframe(1), name in to_layers) else vars(module)[name]
+
+        return property(get, lambda _, value: vars(module).__setitem__(name, value))
+
+    before = type(module)
+    module.__class__ = type("module", (before,), {name: attribute(name) for name in stand_ins if name in vars(module)})
+    try:
+        yield
+    finally:
+        module.__class__ = before

@@ -1,0 +1,93 @@
+"""Stand-ins for `torch.cuda`: one device and one stream, on which all work is done at once."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from autokernel.records import Target
+
+MEMORY_BYTES = 80 << 30  # a target does not say how much it has, and nothing is allocated from it
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def _done(self, *args: Any) -> None:
+        pass
+
+    record = wait = synchronize = _done
+
+
+class Stream(Event, nullcontext):
+    cuda_stream = 0
+    device_index = 0
+    enter_result = None
+    wait_stream = wait_event = Event._done
+
+    def record_event(self, event: Event | None = None) -> Event:
+        return event or Event()
+
+
+def capability(target: Target) -> tuple[int, int]:
+    """As PyTorch reports it: (9, 0) for sm_90, and (9, 4) for gfx942."""
+    digits = target.arch[3:-1] if target.arch.startswith("gfx") else target.arch[3:].rstrip("af")
+    return int(digits[:-1]), int(digits[-1])
+
+
+def properties(target: Target) -> SimpleNamespace:
+    assert target.gpu is not None
+    major, minor = capability(target)
+    return SimpleNamespace(
+        name=target.hardware,
+        major=major,
+        minor=minor,
+        gcnArchName=target.arch if target.arch.startswith("gfx") else target.hardware,
+        total_memory=MEMORY_BYTES,
+        L2_cache_size=target.cache_bytes,
+        multi_processor_count=target.gpu.sm_count,
+        warp_size=target.gpu.warp_size,
+        max_threads_per_block=target.gpu.threads_per_block,
+        max_threads_per_multi_processor=target.gpu.threads_per_sm,
+        regs_per_multiprocessor=target.gpu.registers_per_sm,
+        shared_memory_per_block=min(48 << 10, target.gpu.shared_bytes_per_block),
+        shared_memory_per_block_optin=target.gpu.shared_bytes_per_block,
+        shared_memory_per_multiprocessor=target.gpu.shared_bytes_per_sm,
+    )
+
+
+def functions(target: Target | None) -> dict[str, Any]:
+    """The members of `torch.cuda` to replace. Those that describe the GPU need a target."""
+    stream = Stream()
+    answers: dict[str, Any] = {
+        **dict.fromkeys(("synchronize", "set_device", "set_stream", "empty_cache", "init", "reset_peak_memory_stats")),
+        **dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
+        **dict.fromkeys(("current_stream", "default_stream"), stream),
+        **dict.fromkeys(("device", "device_of", "stream"), nullcontext()),
+        "is_current_stream_capturing": False,
+    }
+    if target is not None:
+        answers |= {
+            **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
+            "device_count": 1,
+            "get_device_name": target.hardware,
+            "get_device_capability": capability(target),
+            "get_device_properties": properties(target),
+            "mem_get_info": (MEMORY_BYTES, MEMORY_BYTES),
+        }
+    nvtx = SimpleNamespace(
+        range=_returning(nullcontext()), **dict.fromkeys(("range_push", "range_pop", "mark"), _returning(None))
+    )
+    classes = {"Stream": Stream, "Event": Event, "FloatTensor": torch.FloatTensor, "LongTensor": torch.LongTensor}
+    return {name: _returning(answer) for name, answer in answers.items()} | classes | {"nvtx": nvtx}
+
+
+def _returning(answer: Any) -> Any:
+    return lambda *args, **kwargs: answer

@@ -1,0 +1,96 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from autokernel.backends import pretend
+from tests.backends.targets import H100, MI300
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("target", [None, H100])
+def test_every_way_to_ask_for_a_gpu_lands_on_the_stand_in(device, target):
+    with pretend.gpu(device, target):
+        x = torch.ones(2)
+        made = [
+            x.cuda(),
+            x.cuda(0, non_blocking=True),
+            x.to("cuda"),
+            x.to("cuda:0", torch.half),
+            x.to(0),
+            x.to(device=torch.device("cuda")),
+            x.pin_memory().cuda(),
+            x.new_zeros(2, device="cuda"),
+            torch.randn(2, device="cuda", generator=torch.Generator(device="cuda")),
+            torch.empty_like(x, device=torch.device("cuda", 0)),
+            torch.tensor([1], device=torch.cuda.current_device()),
+            torch.arange(2, device=x.cuda().device),
+            torch.ops.aten.arange.default(2, device=x.cuda().device),
+            nn.Linear(2, 2).cuda().weight,
+            nn.Linear(2, 2).to("cuda").weight,
+            nn.Linear(2, 2, device="cuda").weight,
+        ]
+        with torch.device("cuda"), torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()):
+            made.append(torch.ones(2))
+        torch.cuda.current_stream().synchronize()
+        torch.cuda.synchronize()
+    assert [tensor.device.type for tensor in made] == [device] * len(made)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_with_a_target_tensors_and_torch_cuda_describe_it(device):
+    with pretend.gpu(device, H100):
+        x = torch.ones(2, device="cuda")
+        assert x.is_cuda and not x.is_cpu and not x.is_meta and x.get_device() == 0
+        assert (x.device.type, x.device.index, str(x.device), f"{x.device}") == ("cuda", 0, "cuda:0", "cuda:0")
+        assert x.device == (x + 1).device == torch.device("cuda:0") == copy.deepcopy(x.device)
+        assert x.device != torch.device("cpu") and isinstance(x.device, torch.device)
+        assert torch.cuda.is_available() and torch.cuda.get_device_capability(x.device) == (9, 0)
+        assert torch.cuda.get_device_properties(x.device).multi_processor_count == 132
+    with pretend.gpu(device, MI300):
+        assert torch.cuda.get_device_capability() == (9, 4)
+
+
+def test_custom_ops_see_the_stand_in():
+    @torch.library.custom_op("pretend_test::fresh", mutates_args=())
+    def fresh(x: torch.Tensor) -> torch.Tensor:
+        assert x.is_cuda
+        return torch.ones(2, device="cuda")
+
+    with pretend.gpu("cpu", H100):
+        assert fresh(torch.zeros(2)).tolist() == [1, 1]
+
+
+def test_it_undoes_itself_after_an_error():
+    before = dict(vars(torch.Tensor)), type(torch), torch.empty, torch.cuda.is_available()
+    with pytest.raises(KeyError), pretend.gpu("meta", H100):
+        torch.set_default_device("cuda")
+        raise KeyError
+    assert (dict(vars(torch.Tensor)), type(torch), torch.empty, torch.cuda.is_available()) == before
+    assert torch.ones(1).is_cpu
+
+
+@pytest.mark.slow
+def test_dynamo_traces_during_and_after_it_even_if_first_imported_inside():
+    script = """
+import torch
+from autokernel.backends import pretend
+from tests.backends.targets import H100
+
+def f(x, device):
+    return x.to(device) + torch.arange(3, device=x.device) + torch.full((3,), 1.0, device=device) + x.new_ones(3)
+
+def check(device):
+    torch.compiler.reset()
+    assert torch.compile(f, backend="aot_eager", fullgraph=True)(torch.zeros(3), device).tolist() == [2, 3, 4]
+
+with pretend.gpu("cpu", H100):
+    check("cpu")
+with pretend.gpu("cpu"):
+    kept = torch.device("cuda")
+check(kept)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
