@@ -1,0 +1,110 @@
+"""What the judge, the fork server and the wardens tell each other. No worker can reach these sockets."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, Literal
+
+LimitName = Literal["time", "memory", "processes", "threads", "disk", "output"]
+
+MAX_FDS = 250  # the kernel passes at most 253 in one message
+_HEADER_BYTES = 8
+
+
+def machine_memory() -> int:
+    """The memory of this machine, or of its container where that is less."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+            sizes.append(int(text))
+    return min(sizes)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a worker and all its descendants may use together. Past any of these they are killed."""
+
+    memory_bytes: int = field(default_factory=lambda: machine_memory() // 2)  # resident host memory
+    processes: int = 256
+    threads: int = 4096
+    disk_bytes: int = 8 << 30
+    output_bytes: int = 64 << 20
+    seconds: float | None = None  # from the spawn, paused or not
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a worker ended."""
+
+    code: int | None = None
+    signal: int | None = None
+    limit: LimitName | None = None  # the limit for which it was killed
+
+    def __str__(self) -> str:
+        if self.limit is not None:
+            return f"was stopped for going over its {self.limit} limit"
+        if self.signal is None:
+            return f"exited with code {self.code}"
+        names = {member.value: member.name for member in signal.Signals}
+        return f"was killed by {names.get(self.signal, self.signal)} ({signal.strsignal(self.signal)})"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a confined worker may touch besides its scratch folder."""
+
+    readable: tuple[Path, ...]
+    gpu: bool
+    landlock_abi: int  # the version to use; 0 for none
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks the fork server for a worker. It travels with the warden's socket, the worker's socket and `fds`."""
+
+    entry: str
+    limits: Limits
+    scratch: Path
+    env: dict[str, str]
+    fds: tuple[int, ...]  # the numbers that the passed descriptors get in the worker
+    policy: Policy | None  # None for a trusted worker
+
+
+class Command(Enum):
+    """From the judge to a warden, which answers each with a `Report`."""
+
+    REPORT = auto()
+    KILL = auto()
+
+
+@dataclass(frozen=True)
+class Report:
+    exit: Exit | None = None
+    output: str = ""
+    peak_memory: int = 0
+
+
+def send(sock: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
+    body = pickle.dumps(message)
+    socket.send_fds(sock, [len(body).to_bytes(_HEADER_BYTES, "little")], fds)
+    sock.sendall(body)
+
+
+def receive(sock: socket.socket) -> tuple[Any, list[int]]:
+    """The next message and its descriptors. Raises ConnectionError once the other side has gone."""
+    header, fds, _, _ = socket.recv_fds(sock, _HEADER_BYTES, MAX_FDS)
+    if len(header) < _HEADER_BYTES:
+        raise ConnectionResetError
+    body = bytearray()
+    while missing := int.from_bytes(header, "little") - len(body):
+        if not (part := sock.recv(missing)):
+            raise ConnectionResetError
+        body += part
+    return pickle.loads(body), fds

@@ -1,0 +1,92 @@
+"""The files that every confined worker may read: installed software, and facts about the hardware."""
+
+from __future__ import annotations
+
+import glob
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from autokernel import bundled
+
+PACKAGE = Path(bundled.__file__).resolve().parent
+
+# Never a whole prefix: projects live in /usr/src, and a virtual environment may be made in a project's own folder.
+_PREFIX_PARTS = "bin sbin lib lib32 lib64 libexec include share targets nvvm compiler_compat *-linux-gnu pyvenv.cfg"
+_SYSTEM = """
+    /etc/ld.so.* /etc/alternatives /etc/localtime /etc/os-release /etc/nsswitch.conf /etc/passwd /etc/group
+    /etc/python3* /usr/local/cuda* /usr/local/nvidia /opt/cuda /opt/rocm* /opt/amdgpu /opt/rh /opt/hpcx /nix/store
+    /opt/nvidia/nsight* /opt/nvidia/hpc_sdk /opt/intel/oneapi /dev/random /dev/urandom
+    /proc/cpuinfo /proc/meminfo /proc/stat /proc/version /proc/filesystems /proc/sys/vm /proc/sys/kernel/osrelease
+    /sys/devices/system /sys/fs/cgroup /sys/kernel/mm
+"""
+_SYSTEM_FOR_GPUS = "/proc/driver /proc/devices /proc/modules /sys/bus /sys/class /sys/devices /sys/module"
+_DEVICES = "/dev/null /dev/zero /dev/full"
+# CUDA names its threads through /proc/self/task, and does not start if it cannot.
+_DEVICES_FOR_GPUS = "/dev/nvidia* /dev/kfd /dev/dri/renderD* /dev/dxg /proc/self/task"
+_LIBRARIES = ("torch", "triton", "numpy", "cupy")  # found by name too, since they may be built in place
+
+
+def _matching(patterns: str, folder: Path = Path("/")) -> list[Path]:
+    return [folder / name for pattern in patterns.split() for name in glob.glob(pattern, root_dir=folder)]
+
+
+def devices(gpu: bool) -> list[Path]:
+    """What a worker may write outside its scratch folder."""
+    return _matching(f"{_DEVICES} {_DEVICES_FOR_GPUS}" if gpu else _DEVICES)
+
+
+def installed(gpu: bool) -> tuple[Path, ...]:
+    found = _matching(f"{_SYSTEM} {_SYSTEM_FOR_GPUS}" if gpu else _SYSTEM)
+    for prefix in set(_prefixes()):
+        found += _matching(_PREFIX_PARTS, prefix)
+    found += [PACKAGE, bundled.TASKS, bundled.BASELINES, *_package_folders(), *_shared_libraries()]
+    return tuple(dict.fromkeys(found))
+
+
+def _prefixes() -> Iterator[Path]:
+    yield from map(Path, ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix, sys.base_exec_prefix))
+    yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH", "ROCM_PATH") if os.environ.get(name))
+    for compiler in (os.environ.get("CXX", "c++"), os.environ.get("CC", "cc"), "g++", "gcc", "nvcc"):
+        if (program := shutil.which(compiler)) and (folder := Path(program).resolve().parent).name == "bin":
+            yield folder.parent
+
+
+def _package_folders() -> Iterator[Path]:
+    """Where packages are installed. The rest of `sys.path` is the user's own work."""
+    for folder in search_path():
+        if folder.name in ("site-packages", "dist-packages"):
+            yield folder
+        else:  # filled by `pip install --target`, perhaps beside other files
+            for record in folder.glob("*.dist-info/RECORD"):
+                tops = {line.split(",")[0].split("/")[0] for line in record.read_text().splitlines()}
+                yield from (folder / top for top in tops - {"", ".", ".."})
+    for name in _LIBRARIES:
+        if spec := importlib.util.find_spec(name):
+            yield from map(Path, spec.submodule_search_locations or ())
+
+
+def _shared_libraries() -> Iterator[Path]:
+    """The libraries in the loader's folders, and not the folders: one may be the user's project."""
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    for folder in filter(os.path.isabs, folders):
+        yield from _matching("*.so *.so.*", Path(folder))
+
+
+def search_path() -> list[Path]:
+    return [Path(entry).absolute() for entry in sys.path if os.path.isdir(entry or ".")]
+
+
+def modules_in(folder: Path) -> list[Path]:
+    """The modules and packages that a script in `folder` can import, and none of its other files."""
+    return [*folder.glob("*.py"), *(init.parent for init in folder.glob("*/__init__.py"))]
+
+
+def link_into(folder: Path, modules: Iterable[Path]) -> None:
+    """Makes modules importable from `folder`, for a worker that may not list the folders that they are in."""
+    folder.mkdir()
+    for name, module in {module.name: module for module in reversed(list(modules))}.items():
+        (folder / name).symlink_to(module.absolute())

@@ -1,0 +1,52 @@
+"""The fork server. It pays for importing torch once, holds no secrets, and forks a warden for each request."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from autokernel.harness.sandbox import warden
+from autokernel.harness.sandbox.messages import Request, receive, send
+
+
+def main(fd: int, folder: str, preload: list[str]) -> NoReturn:
+    judge = socket.socket(fileno=fd)
+    for name in preload:
+        importlib.import_module(name)
+    if "triton" in sys.modules:
+        sys.exit("The fork server has imported Triton, so no worker could choose between compiling and interpreting.")
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        sys.exit("The fork server has started CUDA, which does not survive a fork.")
+    gc.freeze()  # or each worker's first collection would copy every page that holds an object
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # wardens need no reaping
+    with contextlib.suppress(ConnectionError):
+        send(judge, "ready")
+        while True:
+            request, fds = receive(judge)
+            if os.fork() == 0:
+                judge.close()
+                _become_warden(request, fds)
+            for passed in fds:
+                os.close(passed)
+    with contextlib.suppress(ChildProcessError):
+        os.wait()  # with SIGCHLD ignored, this returns when the last warden has ended
+    warden.remove(Path(folder))
+    os._exit(0)
+
+
+def _become_warden(request: Request, fds: list[int]) -> NoReturn:
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        warden.run(request, socket.socket(fileno=fds[0]), fds[1:])
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
