@@ -79,12 +79,17 @@ class Target(Record):
         return (Backend.TRITON, Backend.CUDA) if self.arch.startswith("sm_") else (Backend.TRITON,)
 
 
+class CacheLevel(Record):
+    bytes: int  # with the nearer levels
+    bandwidth: float
+
+
 class Peaks(Record):
     """A target's speed of light."""
 
     flops: dict[str, float]  # per second, by kind of arithmetic: "float64", "float32", "tf32", "bfloat16", ...
     bandwidth: float  # bytes per second from main memory
-    cache_bandwidth: float | None = None  # bytes per second for data that stays in the cache between calls
+    caches: tuple[CacheLevel, ...] = ()  # nearest first; empty on a GPU, whose cache is cleared before each timed call
     source: str
 
 

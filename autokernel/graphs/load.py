@@ -1,0 +1,171 @@
+"""Runs a Python file as a module, and reads a task's parts from it."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from autokernel.errors import AutokernelError, InputError, TaskError
+from autokernel.records import Task
+
+MAX_SOURCE_BYTES = 8 * 2**20
+_INSTALLED = (
+    *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")),
+    str(Path(torch.__file__).parent),
+    str(Path(__file__).parents[1]),
+    "<frozen",
+    "<eval_with_key>",
+)
+_serial = itertools.count()
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The arguments of one call."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, value: Any) -> Arguments:
+        """Read what `get_inputs()` returned: a sequence, a mapping of keywords, or one bare value."""
+        if isinstance(value, Arguments):
+            return value
+        if isinstance(value, Mapping):
+            return cls((), dict(value))
+        if isinstance(value, list | tuple):
+            return cls(tuple(value))
+        return cls(() if value is None else (value,))
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    def map(self, change: Callable[[torch.Tensor], Any]) -> Arguments:
+        """The same arguments with `change` applied to each tensor, in the order of `tensors()`."""
+        return Arguments(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
+
+
+def read_source(path: Path, error: type[InputError] = InputError) -> str:
+    """The text of a Python file, in whatever encoding and line endings Python itself accepts."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_SOURCE_BYTES + 1)
+    except OSError as failure:
+        raise error(f"Cannot read {path}: {failure.strerror}.", "Give the path of a Python file.") from None
+    if len(data) > MAX_SOURCE_BYTES:
+        raise error(f"{path} is larger than {MAX_SOURCE_BYTES >> 20} MiB.", "Give a Python file, not a checkpoint.")
+    try:
+        if b"\0" not in data:
+            return decode_source(data)
+    except (SyntaxError, UnicodeDecodeError):
+        pass
+    raise error(f"{path} is not Python source in UTF-8.", "Give a .py file, saved as UTF-8.")
+
+
+def import_source(source: str, filename: str | Path, package: str = "") -> ModuleType:
+    """Run `source` as a new module. It is registered, since dataclasses, Dynamo and Triton look modules up."""
+    filename = str(filename)
+    name = f"_autokernel_file_{next(_serial)}"
+    module = ModuleType(f"{package}.{name}" if package else name)
+    module.__file__ = filename
+    module.__package__ = package
+    # An entry without a modification time is never dropped for differing from the disk.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(source, filename, "exec", dont_inherit=True), module.__dict__)
+    except BaseException:
+        del sys.modules[module.__name__]
+        raise
+    return module
+
+
+def describe(failure: BaseException) -> str:
+    """An exception in a line or two, with its place in the innermost file that is the user's own."""
+    if isinstance(failure, SyntaxError):
+        return f"{failure.filename}:{failure.lineno}: {type(failure).__name__}: {failure.msg}"
+    said = f"{type(failure).__name__}: {str(failure).strip()[:1000]}"
+    own = [frame for frame in traceback.extract_tb(failure.__traceback__) if not frame.filename.startswith(_INSTALLED)]
+    return f"{own[-1].filename}:{own[-1].lineno}: {said}\n    {own[-1].line}" if own else said
+
+
+@contextmanager
+def blame(error: type[InputError], what: str, fix: str = "") -> Iterator[None]:
+    """Turn whatever the user's code raises into `error`."""
+    try:
+        yield
+    except AutokernelError:
+        raise
+    except SystemExit as failure:
+        raise error(f"{what}: {describe(failure)}", 'Put script code under `if __name__ == "__main__":`.') from failure
+    except Exception as failure:
+        raise error(f"{what}: {describe(failure)}", fix) from failure
+
+
+def read_task(path: str | Path) -> Task:
+    path = Path(path)
+    return Task(name=path.stem, source=read_source(path, TaskError), path=path.resolve())
+
+
+@dataclass(frozen=True)
+class LoadedTask:
+    """A task whose file has been run."""
+
+    task: Task
+    module: ModuleType
+
+    @property
+    def sizes(self) -> dict[str, list[int]]:
+        return {name: list(values) for name, values in getattr(self.module, "SIZES", {}).items()}
+
+    def init_args(self) -> Arguments:
+        with blame(TaskError, f"get_init_inputs() of task {self.task.name} failed"):
+            return Arguments.of(getattr(self.module, "get_init_inputs", tuple)())
+
+    def build(self) -> nn.Module:
+        init = self.init_args()
+        with blame(TaskError, f"Task {self.task.name} cannot build its Model", "get_init_inputs() gives its arguments."):
+            model: nn.Module = self.module.Model(*init.args, **init.kwargs)
+            model.eval()
+            return model.requires_grad_(False)
+
+    def inputs(self, **sizes: int) -> Arguments:
+        """New inputs, at the first value of each declared size unless `sizes` says otherwise."""
+        first = {name: values[0] for name, values in self.sizes.items()}
+        with blame(TaskError, f"get_inputs() of task {self.task.name} failed"):
+            return Arguments.of(self.module.get_inputs(**first | sizes))
+
+
+def load_task(task: Task) -> LoadedTask:
+    if task.path is not None and str(task.path.parent) not in sys.path:
+        sys.path.append(str(task.path.parent))  # last, so that a folder of tasks shadows no package
+    with blame(TaskError, f"Task {task.name} does not load"):
+        module = import_source(task.source, task.path or f"<task {task.name}>")
+    for name in ("Model", "get_inputs"):
+        if not callable(getattr(module, name, None)):
+            raise TaskError(f"Task {task.name} has no `{name}`.", "A task defines `Model` and `get_inputs()`.")
+    sizes = getattr(module, "SIZES", {})
+    if not (isinstance(sizes, dict) and all(isinstance(name, str) and _is_span(span) for name, span in sizes.items())):
+        raise TaskError(
+            f"SIZES of task {task.name} is {sizes!r}.",
+            'Map each name to positive integers, the timed one first: SIZES = {"tokens": [128, 1, 2048]}.',
+        )
+    return LoadedTask(task, module)
+
+
+def _is_span(span: object) -> bool:
+    return isinstance(span, list | tuple) and bool(span) and all(type(size) is int and size > 0 for size in span)
