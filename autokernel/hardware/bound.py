@@ -1,0 +1,87 @@
+"""Speed of light: the least time that a task's work can take at a target's peaks, and the score against it."""
+
+from collections.abc import Mapping
+
+from torch import fx
+
+from autokernel.graphs.count import Work, count
+from autokernel.graphs.count_ops import Arithmetic, Family
+from autokernel.graphs.load import load_task
+from autokernel.graphs.trace import trace_task
+from autokernel.hardware.peaks import peaks
+from autokernel.records import Bound, Peaks, Precision, Target, Task
+
+# Where a target has no unit for a kind of arithmetic, the kind that it is done in. The rest is done in float32.
+_DONE_IN = {"bfloat16": "float16", "float8": "float16", "int8": "float16"}
+
+
+def task_bound(
+    task: Task, target: Target, precision: Precision = Precision.DEFAULT, sizes: Mapping[str, int] | None = None
+) -> Bound:
+    """The bound at the task's timed sizes, or at `sizes`. Raises TaskError for a task that cannot be traced."""
+    return graph_bound(trace_task(load_task(task), dict(sizes) if sizes else None).graph, target, precision)
+
+
+def graph_bound(graph: fx.GraphModule | fx.Graph, target: Target, precision: Precision = Precision.DEFAULT) -> Bound:
+    """The bound of a graph of ATen calls whose nodes have `meta["val"]`."""
+    counted, peak = count(graph), peaks(target)
+    fused = counted.fused
+    compute_ms, transfer_ms = _compute_ms(fused, peak, precision), _transfer_ms(fused.bytes, peak)
+    bound_ms = max(compute_ms, transfer_ms)
+    unfused_ms = sum(max(_compute_ms(op, peak, precision), _transfer_ms(op.bytes, peak)) for op in counted.unfused)
+    # A GPU's call can end with results still in its cache. A CPU's caches are already in its transfer time.
+    unwritten = min(fused.bytes_written, target.cache_bytes) if target.gpu else 0
+    return Bound(
+        flops=sum(fused.flops.values()),
+        bytes=fused.bytes,
+        bound_ms=bound_ms,
+        limited_by="compute" if compute_ms > transfer_ms else "memory",
+        memory_ms=_transfer_ms(fused.bytes - unwritten, peak),
+        unfused_bytes=max(fused.bytes, sum(op.bytes for op in counted.unfused)),
+        unfused_ms=max(bound_ms, unfused_ms),
+    )
+
+
+def sol_score(time_ms: float, baseline_ms: float, bound_ms: float) -> float:
+    """0.5 at the baseline's time, 1 at the bound or below it, and towards 0 as the time grows."""
+    if baseline_ms <= bound_ms:
+        # The baseline beats the bound, which so says nothing here. Zero is the only bound left.
+        bound_ms = 0.0
+    if time_ms <= bound_ms:
+        return 1.0
+    headroom = baseline_ms - bound_ms
+    return headroom / (headroom + time_ms - bound_ms)
+
+
+def _compute_ms(work: Work, peak: Peaks, precision: Precision) -> float:
+    """Products and elementwise arithmetic can run on different units at once, so the longer of the two counts."""
+    products = elementwise = 0.0
+    for kind, flops in work.flops.items():
+        if kind.family is Family.ELEMENTWISE:
+            elementwise += flops / _rate(kind, peak, precision)
+        else:
+            products += flops / _rate(kind, peak, precision)
+    return 1e3 * max(products, elementwise)
+
+
+def _rate(kind: Arithmetic, peak: Peaks, precision: Precision) -> float:
+    """Operations per second, at the precision that PyTorch uses for this kind of op."""
+    name = str(kind.dtype).removeprefix("torch.").partition("_")[0]
+    name = "int8" if name in ("uint8", "bool") else name
+    while name not in peak.flops:
+        name = _DONE_IN.get(name, "float32")
+    rate, tf32 = peak.flops[name], peak.flops.get("tf32", 0.0)
+    if name != "float32" or kind.family is Family.ELEMENTWISE:
+        return rate
+    if precision is Precision.TF32 or kind.family is Family.CUDNN:  # cuDNN allows TF32 by default
+        return max(rate, tf32)
+    if kind.family is Family.ATTENTION:  # PyTorch's kernel makes each float32 product from three TF32 ones
+        return max(rate, tf32 / 3)
+    return rate
+
+
+def _transfer_ms(nbytes: int, peak: Peaks) -> float:
+    """Whatever the nearer levels cannot hold between calls must come through the next; the slowest level counts."""
+    held = [0, *(level.bytes for level in peak.caches)]
+    bandwidths = [*(level.bandwidth for level in peak.caches), peak.bandwidth]
+    return 1e3 * max((nbytes - nearer) / bandwidth for nearer, bandwidth in zip(held, bandwidths, strict=True))

@@ -1,0 +1,94 @@
+"""A target's peak arithmetic and bandwidth: from the table of GPUs, or else measured once and kept on disk."""
+
+import functools
+import logging
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from autokernel.errors import InputError
+from autokernel.hardware import calibrate, cpu
+from autokernel.hardware.table import known_gpus
+from autokernel.records import CacheLevel, Peaks, Record, Target, digest
+
+# Figures from a busy machine are taken again soon, and the others now and then, in case the load went unseen.
+_BUSY_SECONDS = 3600
+_QUIET_SECONDS = 7 * 24 * 3600
+_METHOD = 1  # raise it when a change to calibration makes the stored figures wrong
+
+
+class Calibration(Record):
+    peaks: Peaks
+    busy: bool
+    taken: float  # seconds since the epoch
+
+
+@functools.cache
+def peaks(target: Target) -> Peaks:
+    """The same figures for the life of the process, so that all the bounds of a run can be compared."""
+    if gpu := known_gpus().get(target.name):
+        flops = {kind: tflops * 1e12 for kind, tflops in gpu.tflops.items()}
+        return Peaks(flops=flops, bandwidth=gpu.gb_per_s * 1e9, source="; ".join(gpu.sources))
+    stored = _read(_path(target))
+    if stored and 0 <= time.time() - stored.taken < (_BUSY_SECONDS if stored.busy else _QUIET_SECONDS):
+        return stored.peaks
+    return recalibrate(target).peaks
+
+
+def recalibrate(target: Target) -> Calibration:
+    """Measures the target now, and joins the result to what is stored."""
+    if target.device is None:
+        raise InputError(f"{target.name} is not in this machine, so its peaks cannot be measured.")
+    measured = calibrate.measure_gpu(target.device) if target.gpu else calibrate.measure_cpu()
+    path = _path(target)
+    result = merge(_read(path), Calibration(peaks=measured.peaks, busy=measured.busy, taken=time.time()))
+    _write(path, result)
+    return result
+
+
+def merge(old: Calibration | None, new: Calibration) -> Calibration:
+    """Figures from a quiet machine replace those from a busy one. Between equals, the higher of each stands."""
+    if old is None or (old.busy and not new.busy):
+        return new
+    if new.busy and not old.busy:
+        return old.model_copy(update={"taken": new.taken})
+    before, after = old.peaks, new.peaks
+    highest = Peaks(
+        flops={kind: max(rate, before.flops.get(kind, 0)) for kind, rate in after.flops.items()},
+        bandwidth=max(before.bandwidth, after.bandwidth),
+        caches=tuple(
+            CacheLevel(bytes=level.bytes, bandwidth=max(level.bandwidth, earlier.bandwidth))
+            for earlier, level in zip(before.caches, after.caches, strict=True)
+        ),
+        source=after.source,
+    )
+    return new.model_copy(update={"peaks": highest})
+
+
+def _path(target: Target) -> Path:
+    """Machines can share a home folder, and jobs on one machine can be given different numbers of cores."""
+    size = target.gpu.sm_count if target.gpu else (len(cpu.cores()), cpu.cache_sizes())
+    key = digest(repr((_METHOD, target.hardware, target.arch, size)))[:16]
+    cache = Path(os.environ.get("AUTOKERNEL_CACHE") or "~/.cache/autokernel").expanduser()
+    return cache / "peaks" / f"{target.name}-{key}.json"
+
+
+def _read(path: Path) -> Calibration | None:
+    """None for a missing or damaged file, which a new calibration replaces."""
+    try:
+        return Calibration.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def _write(path: Path, calibration: Calibration) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(calibration.model_dump_json(indent=2))
+        os.replace(file.name, path)
+    except OSError as error:
+        logging.getLogger(__name__).warning("The measured peaks cannot be kept for later runs: %s", error)
