@@ -109,6 +109,15 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+class ModelFile(Record):
+    """A model as the command line describes it."""
+
+    path: Path
+    class_name: str | None = None
+    input_shape: str | None = None
+    dtype: str | None = None
+
+
 class Task(Record):
     """A problem in KernelBench's format: a file with `Model` and `get_inputs()`."""
 

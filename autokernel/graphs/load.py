@@ -59,6 +59,14 @@ class Arguments:
         return Arguments(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
 
 
+def copy_exactly(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, gaps and overlaps included."""
+    if tensor.layout is not torch.strided or tensor.is_contiguous():
+        return tensor.detach().clone()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided([span], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
 def read_source(path: Path, error: type[InputError] = InputError) -> str:
     """The text of a Python file, in whatever encoding and line endings Python itself accepts."""
     try:
@@ -138,7 +146,9 @@ class LoadedTask:
 
     def build(self) -> nn.Module:
         init = self.init_args()
-        with blame(TaskError, f"Task {self.task.name} cannot build its Model", "get_init_inputs() gives its arguments."):
+        with blame(
+            TaskError, f"Task {self.task.name} cannot build its Model", "get_init_inputs() gives its arguments."
+        ):
             model: nn.Module = self.module.Model(*init.args, **init.kwargs)
             model.eval()
             return model.requires_grad_(False)
