@@ -8,9 +8,18 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map
 
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # These return their argument where they can, and a copy where they cannot.
-_COPY_IF_NEEDED = frozenset({"to", "type_as", "contiguous", "dropout", "feature_dropout", "alpha_dropout"})
-_UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_chunk", "broadcast_tensors", "meshgrid"})
+_COPY_IF_NEEDED = names("to type_as contiguous dropout feature_dropout alpha_dropout")
+_UNMARKED_VIEWS = names("_unsafe_view unsafe_split unsafe_chunk broadcast_tensors meshgrid")
+_UNTAGGED_POINTWISE = _COPY_IF_NEEDED | names(
+    "_to_copy copy clone reshape flatten where masked_fill add sub mul div multiply divide true_divide rsub gelu "
+    "hardswish leaky_relu log_sigmoid prelu relu6 selu __and__ __or__ __xor__"
+)
 
 
 @dataclass(frozen=True)
@@ -29,12 +38,6 @@ class Call:
 
     def operands(self) -> list[tuple[str, Tensor]]:
         return [(name, tensor) for name, value in self.args.items() for tensor in tensors_in(value)]
-
-
-_UNTAGGED_POINTWISE = _COPY_IF_NEEDED | frozenset(
-    "_to_copy copy clone reshape flatten where masked_fill add sub mul div multiply divide true_divide rsub gelu "
-    "hardswish leaky_relu log_sigmoid prelu relu6 selu __and__ __or__ __xor__".split()
-)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
-from autokernel.graphs.count_calls import Call, tensors_in
+from autokernel.graphs.count_calls import Call, names, tensors_in
 from autokernel.graphs.count_layout import Box, volume
 from autokernel.graphs.count_masks import lower_share
 
@@ -30,35 +30,31 @@ class Arithmetic(NamedTuple):
     dtype: torch.dtype
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # A product's left operand, whose last dimension is summed over. A bias only starts the sum, and costs nothing.
 _LEFT_OPERAND = {"linear": "input", "addmm": "mat1", "addmv": "mat", "baddbmm": "batch1"} | dict.fromkeys(
-    _names("matmul linalg_matmul mm bmm mv dot vdot _int_mm _scaled_mm"), "self"
+    names("matmul linalg_matmul mm bmm mv dot vdot _int_mm _scaled_mm"), "self"
 )
-_MADE_OF_PRODUCTS = _names("einsum tensordot inner linalg_multi_dot chain_matmul linalg_matrix_power matrix_power")
-_CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
-_RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
-_CELLS = _names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+_MADE_OF_PRODUCTS = names("einsum tensordot inner linalg_multi_dot chain_matmul linalg_matrix_power matrix_power")
+_CONVOLUTIONS = names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
+_RECURRENT = names("lstm gru rnn_tanh rnn_relu")
+_CELLS = names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 _POOL = re.compile(r"(?:max|avg)_pool([123])d(?:_with_indices)?")
 # Each element of the result is one element of the operand that is named.
 _GATHERS = {"embedding": "weight", "upsample_nearest1d": "input", "upsample_nearest2d": "input"} | dict.fromkeys(
-    _names("index _unsafe_index index_select gather take take_along_dim pad constant_pad_nd"), "self"
+    names("index _unsafe_index index_select gather take take_along_dim pad constant_pad_nd"), "self"
 )
-_SCATTERS = _names("index_put index_copy index_add index_fill scatter scatter_add scatter_reduce put")
-_SHAPE_ONLY = _names(
+_SCATTERS = names("index_put index_copy index_add index_fill scatter scatter_add scatter_reduce put")
+_SHAPE_ONLY = names(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided "
     "new_zeros new_ones new_full copy fill zero"
 )
-_COPIES = _names(
+_COPIES = names(
     "to _to_copy type_as clone contiguous reshape flatten cat concat stack repeat tile repeat_interleave roll flip "
     "tril triu lift_fresh_copy pixel_shuffle pixel_unshuffle channel_shuffle im2col index_put index_copy scatter"
 )
 # Operations for each element of the largest tensor. Every other op counts one, a transcendental function too.
-_PER_ELEMENT = dict.fromkeys(_names("softmax _softmax log_softmax _log_softmax cross_entropy_loss logsumexp"), 3)
-_PER_ELEMENT |= dict.fromkeys(_names("layer_norm native_layer_norm group_norm native_group_norm instance_norm"), 4)
+_PER_ELEMENT = dict.fromkeys(names("softmax _softmax log_softmax _log_softmax cross_entropy_loss logsumexp"), 3)
+_PER_ELEMENT |= dict.fromkeys(names("layer_norm native_layer_norm group_norm native_group_norm instance_norm"), 4)
 _PER_ELEMENT |= {"rms_norm": 3, "batch_norm": 2}
 
 
@@ -115,7 +111,7 @@ def computes_each_element_alone(call: Call) -> bool:
 
 
 def _flops(call: Call, tensors: list[Tensor]) -> tuple[Family, float]:
-    if not tensors or not call.results or any(call.name in names for names in (_COPIES, _GATHERS, _SHAPE_ONLY)):
+    if not tensors or not call.results or any(call.name in group for group in (_COPIES, _GATHERS, _SHAPE_ONLY)):
         return Family.ELEMENTWISE, 0
     if call.name in _LEFT_OPERAND:
         return Family.PRODUCT, 2 * call.results[0].numel() * call.args[_LEFT_OPERAND[call.name]].shape[-1]

@@ -3,6 +3,7 @@
 import functools
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from autokernel.records import GpuLimits, Record
 
@@ -21,7 +22,7 @@ class KnownGpu(Record):
 
 
 @functools.cache
-def _table() -> dict:
+def _table() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("gpus.toml").read_text(encoding="utf-8"))
 
 
@@ -34,7 +35,10 @@ def arch_limits(arch: str, sm_count: int) -> GpuLimits | None:
 @functools.cache
 def known_gpus() -> dict[str, KnownGpu]:
     """Every GPU in the table, by its short name."""
-    return {
-        name: KnownGpu(name=name, limits=arch_limits(row["arch"], row["sm_count"]), **row)
-        for name, row in _table()["gpu"].items()
-    }
+    return {name: _known_gpu(name, **row) for name, row in _table()["gpu"].items()}
+
+
+def _known_gpu(name: str, arch: str, sm_count: int, sources: list[str], **figures: Any) -> KnownGpu:
+    limits = GpuLimits(sm_count=sm_count, **_table()["arch"][arch])
+    cited = tuple(_table()["source"][key] for key in sources)
+    return KnownGpu(name=name, arch=arch, limits=limits, sources=cited, **figures)

@@ -111,7 +111,7 @@ def _reported_limits(properties: Any) -> GpuLimits:
         threads_per_block=getattr(properties, "max_threads_per_block", 1024),
         threads_per_sm=properties.max_threads_per_multi_processor,
         blocks_per_sm=properties.max_threads_per_multi_processor // properties.warp_size,
-        registers_per_sm=properties.regs_per_multiprocessor,
+        registers_per_sm=getattr(properties, "regs_per_multiprocessor", 65536),  # some ROCm builds lack it
         shared_bytes_per_block=getattr(properties, "shared_memory_per_block_optin", properties.shared_memory_per_block),
         shared_bytes_per_sm=properties.shared_memory_per_multiprocessor,
     )
