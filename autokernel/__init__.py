@@ -1,1 +1,18 @@
 """Finds, checks and applies custom kernels that make a PyTorch model faster than torch.compile."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autokernel.library.apply import apply
+    from autokernel.pipeline import optimize
+
+__all__ = ["apply", "optimize"]
+_HOMES = {"apply": "autokernel.library.apply", "optimize": "autokernel.pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: `--help` needs no torch, and `apply` needs no harness, database or SDK."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autokernel' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -57,6 +57,7 @@ def trace_task(loaded: LoadedTask, sizes: Mapping[str, int] | None = None) -> Tr
     with blame(TaskError, f"Task {loaded.task.name} cannot be traced", fix), torch.no_grad(), torch.device("meta"):
         weights = {name: to_meta(weight) for name, weight in named_weights(model).items()}
         inputs = given.map(to_meta)
-        graph = make_fx(run, pre_dispatch=True)(*weights.values(), *inputs.tensors())
+        tracer = make_fx(run, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)
+        graph = tracer(*weights.values(), *inputs.tensors())
     tidy(graph)
     return Traced(graph, list(weights), inputs, specs[-1])

@@ -1,0 +1,119 @@
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import autokernel
+from autokernel.errors import InputError, LibraryError
+from autokernel.hardware.targets import resolve_target
+from autokernel.library.folder import MANIFEST, read_library
+from autokernel.records import Evidence
+from tests.library.making import captured, library_of
+
+X = torch.randn(6, 16)
+
+
+def adds_one(source):
+    """A wrong kernel, so that its use shows in the result."""
+    return source.replace("return linear_1", "return linear_1 + 1")
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(16, 16)).eval()
+
+
+@pytest.fixture(scope="module")
+def regions():
+    return captured(nn.Sequential(nn.Linear(16, 16)), X)
+
+
+@torch.no_grad()
+def test_apply_compiles_in_place_and_leaves_a_normal_module(model, regions, tmp_path):
+    expected, keys = model(X) + 1, list(model.state_dict())
+    assert autokernel.apply(model, library_of(tmp_path, regions, edit=adds_one).path) is model
+    torch.testing.assert_close(model(X), expected)
+    torch.testing.assert_close(model(X[:5]), expected[:5])
+    assert list(model.state_dict()) == keys
+    torch.testing.assert_close(copy.deepcopy(model)(X), expected - 1)
+
+
+@torch.no_grad()
+def test_the_backend_has_a_name_and_passes_options_to_inductor(model, regions, tmp_path):
+    options = {"library": str(library_of(tmp_path, regions, edit=adds_one).path), "epilogue_fusion": False}
+    torch.testing.assert_close(torch.compile(model, backend="autokernel", options=options)(X), model(X) + 1)
+
+
+def test_with_gradients_the_ordinary_path_runs_and_says_so(model, regions, tmp_path):
+    expected = model(X)
+    autokernel.apply(model, library_of(tmp_path, regions, edit=adds_one).path)
+    with pytest.warns(UserWarning, match="torch.no_grad"):
+        result = model(X)
+    torch.testing.assert_close(result, expected)
+    result.sum().backward()
+    torch.testing.assert_close(model[0].bias.grad, torch.full((16,), 6.0))
+
+
+@pytest.mark.parametrize(
+    ("made", "said"),
+    [
+        ({"evidence": Evidence.EMULATED}, "only emulated"),
+        ({"target": resolve_target("cpu").model_copy(update={"hardware": "Another CPU"})}, "measured on Another CPU"),
+    ],
+)
+@torch.no_grad()
+def test_kernels_not_measured_here_are_skipped_unless_asked_for(made, said, model, regions, tmp_path):
+    expected, library = model(X), library_of(tmp_path, regions, edit=adds_one, **made)
+    with pytest.warns(UserWarning, match=said):
+        torch.testing.assert_close(autokernel.apply(model, library.path)(X), expected)
+    torch.testing.assert_close(autokernel.apply(model, library.path, unmeasured=True)(X), expected + 1)
+
+
+def change_manifest(path, **fields):
+    (path / MANIFEST).write_text(json.dumps(json.loads((path / MANIFEST).read_text()) | fields))
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda path: (path / MANIFEST).unlink(), "not a kernel library"),
+        (lambda path: (path / MANIFEST).write_text("{"), "not JSON"),
+        (lambda path: (path / MANIFEST).write_text("[]"), "damaged"),
+        (lambda path: change_manifest(path, kernels=[{"name": "../x"}]), "kernels.0.name"),
+        (lambda path: change_manifest(path, format=2), "Upgrade"),
+        (lambda path: (path / "tasks/linear.py").unlink(), "lacks tasks/linear.py"),
+        (lambda path: (path / "kernels/linear.py").write_text("pass"), "changed since it was verified"),
+    ],
+)
+def test_a_damaged_library_gets_a_clear_error(damage, said, model, regions, tmp_path):
+    damage(library_of(tmp_path, regions).path)
+    with pytest.raises(LibraryError, match=said):
+        autokernel.apply(model, tmp_path)
+
+
+def test_a_library_survives_a_checkout_with_windows_line_endings(regions, tmp_path):
+    before = library_of(tmp_path, regions)
+    for file in tmp_path.rglob("*.*"):
+        file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+        assert str(tmp_path) not in file.read_text()
+    assert read_library(tmp_path) == before
+
+
+def test_writing_replaces_an_earlier_library_and_nothing_else(regions, tmp_path):
+    library_of(tmp_path / "library", regions)
+    (tmp_path / "library/notes.txt").write_text("mine")
+    assert library_of(tmp_path / "library", []).kernels == []
+    assert not (tmp_path / "library/kernels/linear.py").exists()
+    assert (tmp_path / "library/notes.txt").read_text() == "mine"
+    with pytest.raises(InputError, match="not a kernel library"):
+        library_of(tmp_path, regions)
+
+
+def test_apply_imports_no_harness_database_or_sdk():
+    code = "import sys, autokernel; autokernel.apply; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"autokernel.harness", "autokernel.store", "sqlalchemy", "openai", "anthropic"}
