@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 from autokernel.backends.monitor import Mode, Monitor
 from autokernel.backends.patching import on_import
 from autokernel.records import Target
@@ -10,9 +13,17 @@ from autokernel.records import Target
 def install(target: Target, mode: Mode, monitor: Monitor) -> None:
     """Hook Triton when it is imported, so that a candidate that does not use it pays nothing."""
 
-    def hook() -> None:
-        from autokernel.backends.triton import hooks
+    @contextmanager
+    def hooked() -> Iterator[None]:
+        def hook() -> None:
+            from autokernel.backends.triton.hooks import launches_routed
 
-        hooks.install(target, mode, monitor)
+            stack.enter_context(launches_routed(target, mode, monitor))
 
-    monitor.cleanup.enter_context(on_import("triton", hook))
+        with ExitStack() as stack, on_import("triton", hook):
+            yield
+
+    if mode is Mode.NATIVE and target.gpu is not None:
+        monitor.while_watching(hooked)
+    else:
+        monitor.cleanup.enter_context(hooked())

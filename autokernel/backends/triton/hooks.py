@@ -1,25 +1,170 @@
-"""Routes every Triton launch to the compiler, the interpreter or the GPU."""
+"""Routes every Triton launch to the GPU, the compiler or the emulator, and reports it to the monitor."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+from triton.runtime import driver
+from triton.runtime.autotuner import Autotuner, Config
 from triton.runtime.jit import JITFunction
 
+from autokernel.backends import limits
 from autokernel.backends.monitor import Mode, Monitor
 from autokernel.backends.patching import patched
+from autokernel.backends.triton import compiled
+from autokernel.backends.triton.diagnosis import Unfit, compile_errors
+from autokernel.backends.triton.driver import AbsentDriver
+from autokernel.backends.triton.emulator import emulate
+from autokernel.backends.triton.launch import Launch
 from autokernel.errors import KernelCompileError
-from autokernel.records import Target
+from autokernel.records import KernelFacts, Target
+
+Report = Callable[[], KernelFacts]  # put off, so that the launches which an autotuner times stay bare
 
 
-def install(target: Target, mode: Mode, monitor: Monitor) -> None:
-    def refuse(kernel: JITFunction, *args: Any, **kwargs: Any) -> None:
-        monitor.fail(
-            KernelCompileError(
-                f"{kernel.__name__} is a Triton kernel, and the target is {target.name}.",
+@contextmanager
+def launches_routed(target: Target, mode: Mode, monitor: Monitor) -> Iterator[None]:
+    router = _Router(target, mode, monitor)
+
+    def run(kernel: JITFunction, *args: Any, **kwargs: Any) -> Any:
+        return router.launch(kernel, args, kwargs)
+
+    def tune(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
+        return router.tune(tuner, args, kwargs)
+
+    with ExitStack() as stack:
+        if mode is not Mode.NATIVE:
+            stack.enter_context(patched(driver, _active=AbsentDriver(target, mode, monitor)))
+        stack.enter_context(patched(JITFunction, run=run))
+        stack.enter_context(patched(Autotuner, run=tune))
+        yield
+
+
+class _Router:
+    def __init__(self, target: Target, mode: Mode, monitor: Monitor) -> None:
+        self.target = target
+        self.mode = mode
+        self.monitor = monitor
+        self.real_run = JITFunction.run
+        self.real_tune = Autotuner.run
+        self.held: list[Report] | None = None  # the launches of an autotuner, of which only one counts
+        self.tuned: set[tuple[Autotuner, str]] = set()
+
+    def launch(self, kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.held is not None:
+            return self._launch(kernel, args, kwargs, self.held)
+        launched: list[Report] = []
+        with self.monitor.launch():
+            result = self._launch(kernel, args, kwargs, launched)
+        self._record(launched)
+        return result
+
+    def tune(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.held = launched = []
+        try:
+            with self.monitor.launch():
+                self._require_gpu(tuner.base_fn.__name__)
+                tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+                configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
+                first = self.monitor.offer(len(configs))
+                if self.mode is Mode.NATIVE and self.monitor.selected is None:
+                    with compile_errors(tuner.base_fn):
+                        result = self.real_tune(tuner, *args, **kwargs)
+                else:
+                    result = self._first_that_fits(tuner, configs[first:] + configs[:first], args, kwargs)
+        finally:
+            self.held = None
+        self._record(launched[:1] if self.mode is Mode.COMPILE else launched[-1:])
+        return result
+
+    def _first_that_fits(
+        self, tuner: Autotuner, configs: list[Config], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Launch one configuration, or compile them all. Like Triton, pass over those that do not fit the GPU."""
+        results, unfit = [], []
+        for config in configs:
+            try:
+                with compile_errors(tuner.base_fn):
+                    results.append(self._launch_config(tuner, config, args, kwargs, trial=len(configs) > 1))
+            except Unfit as error:
+                unfit.append(error)
+                self.monitor.warn(f"The autotuner will skip [{config}]. {error.cause}")
+            if results and self.mode is not Mode.COMPILE:
+                break
+        if not results:
+            raise unfit[0]
+        return results[0]
+
+    def _launch_config(
+        self, tuner: Autotuner, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any], trial: bool
+    ) -> Any:
+        if twice := kwargs.keys() & config.kwargs.keys():
+            raise KernelCompileError(
+                f"{tuner.base_fn.__name__} gets {', '.join(sorted(twice))} from both the call and the autotuner.",
+                "Leave it out of the call.",
+            )
+        named = {**tuner.nargs, **kwargs, **config.all_kwargs()}
+
+        def run() -> Any:
+            if config.pre_hook is not None:
+                config.pre_hook(named)
+            return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+        # On a GPU the first call with each key is benchmarked on the caller's own tensors. One such trial
+        # exposes a kernel that accumulates or works in place without `reset_to_zero` or `restore_value`.
+        key = (tuner, repr([getattr(named.get(name), "shape", named.get(name)) for name in tuner.keys]))
+        if trial and self.mode is Mode.EMULATE and key not in self.tuned:
+            tuner.pre_hook(named)
+            run()
+            tuner.post_hook(named, exception=None)
+            tuner.pre_hook(named, reset_only=True)
+            self.tuned.add(key)
+        tuner.best_config = config
+        return run()
+
+    def _launch(
+        self, kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], launched: list[Report]
+    ) -> Any:
+        self._require_gpu(kernel.__name__)
+        if self.mode is Mode.NATIVE:
+            # An autotuner must see Triton's own errors, since it skips a configuration for some of them.
+            with compile_errors(kernel.fn) if self.held is None else nullcontext():
+                result = self.real_run(kernel, *args, **kwargs)
+            if not kwargs["warmup"]:
+                launched.append(lambda: compiled.facts(result, self.target, Launch.bind(kernel, args, kwargs)))
+            return result
+
+        def build() -> Any:
+            with compile_errors(kernel.fn, capture=True):
+                return self.real_run(kernel, *args, **(kwargs | {"warmup": True}))
+
+        if kwargs["warmup"]:
+            return build()
+        with compile_errors(kernel.fn):
+            launch = Launch.bind(kernel, args, kwargs)
+        limits.check_grid(kernel.__name__, self.target, launch.grid)
+        if self.mode is Mode.EMULATE:
+            for hook in kernel.pre_run_hooks:
+                hook(*args, **launch.keywords)
+            facts = emulate(launch, self.target, build)
+            launched.append(lambda: facts)
+            return None
+        result = build()
+        compiled.check(result, self.target, launch)
+        launched.append(lambda: compiled.facts(result, self.target, launch))
+        for warning in compiled.warnings(result, launch):
+            self.monitor.warn(warning)
+        return result
+
+    def _require_gpu(self, name: str) -> None:
+        if self.target.gpu is None:
+            raise KernelCompileError(
+                f"{name} is a Triton kernel, and Triton has no backend for the target {self.target.name}.",
                 "Name a GPU, present or not, such as --target h100-sxm.",
             )
-        )
 
-    if target.gpu is None:
-        monitor.cleanup.enter_context(patched(JITFunction, run=refuse))
+    def _record(self, launched: list[Report]) -> None:
+        for report in launched if self.monitor.watching else ():
+            self.monitor.record(report())

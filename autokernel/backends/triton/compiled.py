@@ -1,0 +1,79 @@
+"""Reads a compiled Triton kernel, and checks that the target could launch it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+
+from triton.compiler import CompiledKernel
+from triton.runtime import _allocation
+
+from autokernel.backends import limits
+from autokernel.backends.binary import Binary, read_amdgcn, read_cubin
+from autokernel.backends.triton.diagnosis import Unfit
+from autokernel.backends.triton.launch import Launch
+from autokernel.errors import KernelCompileError
+from autokernel.records import Backend, KernelFacts, Target
+
+TENSOR_MEMORY_COLUMNS = 512  # on sm_100
+
+
+def facts(kernel: CompiledKernel, target: Target, launch: Launch) -> KernelFacts:
+    binary, threads, shared = _binary(kernel), _threads(kernel), kernel.metadata.shared
+    return KernelFacts(
+        name=launch.kernel.__name__,
+        backend=Backend.TRITON,
+        grid=launch.grid,
+        threads=threads,
+        registers=binary.registers,
+        spill_bytes=binary.spill_bytes,
+        shared_bytes=shared,
+        occupancy=limits.occupancy(target, threads, shared, binary.registers),
+        load_bits=binary.load_bits,
+        tensor_cores=binary.tensor_cores,
+    )
+
+
+def check(kernel: CompiledKernel, target: Target, launch: Launch) -> None:
+    """Make the checks that Triton and the driver make only as they load and launch. Tensors are on meta."""
+    name, metadata = launch.kernel.__name__, kernel.metadata
+    try:
+        limits.check_block(name, target, _threads(kernel), metadata.shared, _binary(kernel).registers)
+    except KernelCompileError as error:
+        raise Unfit(error.cause, error.fix) from None
+    cannot = f"{name} cannot launch on {target.name}"
+    if (columns := getattr(metadata, "tmem_size", None) or 0) > TENSOR_MEMORY_COLUMNS:
+        cause = f"{cannot}: it needs {columns} columns of tensor memory, and the limit is {TENSOR_MEMORY_COLUMNS}."
+        raise Unfit(cause, "Use a smaller accumulator.")
+    if getattr(metadata, "global_scratch_size", 0) and isinstance(
+        _allocation._allocator.get(), _allocation.NullAllocator
+    ):
+        raise KernelCompileError(f"{cannot}: its tensor descriptors need memory.", "Call triton.set_allocator first.")
+    for parameter, tensor in launch.tensors():
+        if not tensor.is_meta:
+            raise KernelCompileError(
+                f"{cannot}: `{parameter}` is a CPU tensor.",
+                "Create it with device=x.device, or register it as a buffer.",
+            )
+
+
+def warnings(kernel: CompiledKernel, launch: Launch) -> Iterator[str]:
+    elements = limits.huge_tensor(tensor for _, tensor in launch.tensors())
+    source = kernel.asm["ttir"]
+    if elements and "tt.addptr" in source and not re.search(r"arith\.muli .*: (tensor<\w*)?i64", source):
+        yield (
+            f"{launch.kernel.__name__} computes 32-bit offsets into a tensor of {elements} elements, where they "
+            "overflow; a smaller size hides that. Convert before multiplying: tl.program_id(0).to(tl.int64)."
+        )
+
+
+def _threads(kernel: CompiledKernel) -> int:
+    return kernel.metadata.num_warps * kernel.metadata.target.warp_size
+
+
+@functools.lru_cache(maxsize=1024)
+def _binary(kernel: CompiledKernel) -> Binary:
+    if kernel.metadata.target.backend == "hip":
+        return read_amdgcn(kernel.asm["amdgcn"])
+    return read_cubin(kernel.asm["cubin"], kernel.name)

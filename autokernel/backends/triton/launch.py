@@ -1,0 +1,51 @@
+"""One call of a Triton kernel, bound and specialised by Triton's own launcher."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction, TensorWrapper
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: JITFunction
+    grid: tuple[int, ...]
+    keywords: dict[str, Any]  # as passed, with options such as num_warps
+    arguments: dict[str, Any]  # by parameter, with defaults
+    types: dict[str, Any]  # by parameter: "*fp16", "i32", "constexpr", or a tuple of such
+    backend: Any
+    options: Any
+
+    @classmethod
+    def bind(cls, kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
+        keywords = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+        *_, backend, binder = kernel.device_caches[driver.active.get_current_device()]
+        arguments, specialization, options = binder(*args, **keywords)
+        options, types, *_ = kernel._pack_args(backend, dict(keywords), arguments, specialization, options)
+        grid = kwargs["grid"](arguments) if callable(kwargs["grid"]) else kwargs["grid"]
+        if not isinstance(grid, tuple | list) or not grid:
+            raise TypeError(f"the grid must be a tuple of one to three integers, not {grid!r}")
+        return cls(kernel, tuple(map(operator.index, grid)), keywords, arguments, types, backend, options)
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each tensor that the kernel can reach, with the name of its parameter."""
+        for name, argument in self.arguments.items():
+            for tensor in _tensors(argument):
+                yield name, tensor
+
+
+def _tensors(argument: object) -> Iterator[torch.Tensor]:
+    if isinstance(argument, torch.Tensor):
+        yield argument
+    elif isinstance(argument, TensorWrapper | TensorDescriptor):
+        yield from _tensors(argument.base)
+    elif isinstance(argument, tuple):
+        for item in argument:
+            yield from _tensors(item)
