@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import errno
 import os
 import platform
@@ -14,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from autokernel.harness.sandbox import landlock, linux, paths, seccomp
-from autokernel.harness.sandbox.messages import Limits, Policy
+from autokernel.harness.sandbox.messages import Limits, Policy, Role
 
 _CAPABILITY_VERSION = 0x20080522
+_CAP_DAC_READ_SEARCH = 1 << 2
 
 
 def unsupported() -> str | None:
@@ -46,8 +49,8 @@ def gaps() -> list[str]:
 
 
 def confine(policy: Policy, limits: Limits, scratch: Path) -> None:
-    """Cannot be undone. The process must have one thread, and lead its own process group."""
-    if os.access("/proc/self/oom_score_adj", os.W_OK):
+    """Cannot be undone. It binds the calling thread and all that it starts, so there must be no other thread."""
+    with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, the kernel takes this one first
     _lower(resource.RLIMIT_FSIZE, max(limits.disk_bytes, limits.memory_bytes))  # it also binds files in memory
     for kind in (resource.RLIMIT_NICE, resource.RLIMIT_RTPRIO):
@@ -56,13 +59,23 @@ def confine(policy: Policy, limits: Limits, scratch: Path) -> None:
     if policy.landlock_abi:
         grants = [(path, landlock.READ) for path in (*policy.readable, Path("/proc/self"))]
         grants += [(path, landlock.USE) for path in paths.devices(policy.gpu)]
+        if policy.role is Role.TOOL:
+            grants.append((Path("/proc"), landlock.USE))
         landlock.restrict([*grants, (scratch, landlock.OWN)], policy.landlock_abi)
         if policy.landlock_abi < landlock.ABI_REFER:
             os.rename, os.replace = _moving_by_copy(os.rename), _moving_by_copy(os.replace)
-    # With no_new_privs set, not even root gets its capabilities back from an exec.
-    linux.syscall("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
+    # Under sudo, Python is often in a home that root reads only by this capability. Landlock still decides what.
+    _drop_capabilities(keep=_CAP_DAC_READ_SEARCH if policy.landlock_abi else 0)
     if seccomp.available():
-        seccomp.install(list(seccomp.rules(os.getpid(), policy.landlock_abi, policy.gpu)))
+        seccomp.install(list(seccomp.rules(os.getpid(), policy)))
+
+
+def _drop_capabilities(keep: int) -> None:
+    """With no_new_privs set, not even root gets them back from an exec."""
+    header, sets = struct.pack("Ii", _CAPABILITY_VERSION, 0), ctypes.create_string_buffer(24)
+    linux.syscall("capget", header, ctypes.addressof(sets))
+    kept = (held & keep for held in struct.unpack_from("3I", sets.raw))
+    linux.syscall("capset", header, struct.pack("6I", *kept, 0, 0, 0))
 
 
 def _lower(kind: int, value: int) -> None:

@@ -57,5 +57,7 @@ def _grant(ruleset: int, path: Path, rights: int) -> None:
         rights &= _FILE_RIGHTS
     linux.syscall("landlock_add_rule", ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, fd))
     # A rule belongs to an inode, and /proc makes new inodes for entries that nobody holds open.
-    if not path.is_relative_to("/proc"):
+    if path.is_relative_to("/proc"):
+        os.set_inheritable(fd, True)
+    else:
         os.close(fd)

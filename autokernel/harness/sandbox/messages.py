@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 LimitName = Literal["time", "memory", "processes", "threads", "disk", "output"]
 
+TOOL_JOB = ".tool-job"
 MAX_FDS = 250  # the kernel passes at most 253 in one message
 _HEADER_BYTES = 8
 
@@ -56,6 +57,12 @@ class Exit:
         return f"was killed by {names.get(self.signal, self.signal)} ({signal.strsignal(self.signal)})"
 
 
+class Role(Enum):
+    WORKER = auto()
+    TOOL = auto()  # a trusted profiler: it may also connect to Unix sockets and use all of /proc
+    UNDER_TOOL = auto()  # a worker that may also accept the profiler's connection
+
+
 @dataclass(frozen=True)
 class Policy:
     """What a confined worker may touch besides its scratch folder."""
@@ -63,6 +70,17 @@ class Policy:
     readable: tuple[Path, ...]
     gpu: bool
     landlock_abi: int  # the version to use; 0 for none
+    role: Role = Role.WORKER
+
+
+@dataclass(frozen=True)
+class ToolJob:
+    """Left in the scratch folder of a worker that is to become `tool`, running `command` under `policy`."""
+
+    tool: tuple[str, ...]
+    command: tuple[str, ...]
+    policy: Policy
+    limits: Limits
 
 
 @dataclass(frozen=True)

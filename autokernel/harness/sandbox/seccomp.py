@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from autokernel.harness.sandbox import landlock, linux
+from autokernel.harness.sandbox.messages import Policy, Role
 
 ALLOW, ERRNO, KILL = 0x7FFF0000, 0x00050000, 0x80000000
 AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
@@ -34,10 +35,10 @@ _IOCTLS = (
 )
 
 _REFUSED = """
-    accept accept4 ptrace process_vm_readv process_vm_writev process_madvise process_mrelease pidfd_getfd kcmp
+    ptrace process_vm_readv process_vm_writev process_madvise process_mrelease pidfd_getfd kcmp
     pidfd_send_signal rt_sigqueueinfo rt_tgsigqueueinfo tkill timer_create ioprio_set unshare setns
     add_key request_key keyctl bpf perf_event_open userfaultfd syslog inotify_add_watch fanotify_init
-    shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink
+    shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink open_by_handle_at
 """
 # Their arguments are in memory, where a filter cannot look. Libraries fall back on the older calls.
 _ABSENT = "clone3 openat2 io_uring_setup memfd_secret"
@@ -77,33 +78,36 @@ def available() -> bool:
     return False
 
 
-def rules(pid: int, landlock_abi: int, gpu: bool) -> Iterator[Rule]:
-    """The rules for the worker `pid`, which leads its own process group."""
+def rules(pid: int, policy: Policy) -> Iterator[Rule]:
+    """The rules for the worker `pid`."""
     yield from (Rule(call) for call in _REFUSED.split())
     yield from (Rule(call, errno.ENOSYS) for call in _ABSENT.split())
     yield from (Rule(call, 0) for call in _IGNORED.split())
-    yield from _network_rules(gpu)
-    yield from _process_rules(pid, landlock_abi)
+    yield from _network_rules(policy)
+    yield from _process_rules(pid, policy)
     yield Rule("fallocate", errno.EOPNOTSUPP)  # it could fill a disk between two looks of the warden
     yield Rule("ioctl", when=(Argument(1, _IOCTLS),))
-    if landlock_abi < landlock.ABI_TRUNCATE:
+    if policy.landlock_abi < landlock.ABI_TRUNCATE:
         yield Rule("truncate")
         without_writing = (os.O_TRUNC | os.O_RDONLY, os.O_TRUNC | os.O_ACCMODE)
         for call, flags in (("open", 1), ("openat", 2)):
             yield Rule(call, when=(Argument(flags, without_writing, mask=os.O_TRUNC | os.O_ACCMODE),))
 
 
-def _network_rules(gpu: bool) -> Iterator[Rule]:
+def _network_rules(policy: Policy) -> Iterator[Rule]:
     """Leaves only Unix sockets that need a connection, and no way to make one but `socketpair`."""
     for call in ("socket", "socketpair"):
         yield Rule(call, when=(Argument(0, [socket.AF_UNIX], among=False),))
         yield Rule(call, when=(Argument(1, [socket.SOCK_STREAM, socket.SOCK_SEQPACKET], among=False, mask=0xF),))
-    yield Rule("connect", errno.ECONNREFUSED)  # CUDA looks for an MPS daemon, and goes on when none answers
-    if not gpu:  # CUDA binds an abstract name as it starts
-        yield Rule("bind")
+    if policy.role is not Role.TOOL:
+        yield Rule("connect", errno.ECONNREFUSED)  # CUDA looks for an MPS daemon, and goes on when none answers
+    if policy.role is Role.WORKER:
+        yield from (Rule("accept"), Rule("accept4"))
+        if not policy.gpu:  # CUDA binds an abstract name as it starts
+            yield Rule("bind")
 
 
-def _process_rules(pid: int, landlock_abi: int) -> Iterator[Rule]:
+def _process_rules(pid: int, policy: Policy) -> Iterator[Rule]:
     another = Argument(0, [0, pid], among=False)
     yield from (Rule(call, 0, (another,)) for call in _SCHEDULING.split())  # thread libraries pass thread ids
     yield from (Rule(call, when=(another,)) for call in ("prlimit64", "migrate_pages", "move_pages"))
@@ -113,9 +117,11 @@ def _process_rules(pid: int, landlock_abi: int) -> Iterator[Rule]:
     yield Rule("clone", when=(Argument(0, [0, signal.SIGCHLD], among=False, mask=0xFF),))  # the signal sent at exit
     yield Rule("prctl", 0, (Argument(0, [linux.PR_SET_PDEATHSIG, linux.PR_SET_DUMPABLE]),))
     yield Rule("fcntl", when=(Argument(1, [_F_SETOWN, _F_SETSIG, _F_SETOWN_EX, _F_SETLEASE]),))
+    if policy.role is Role.TOOL:
+        return  # it signals its target, whose pid is not known yet
     for call, index in (("kill", 1), ("tgkill", 2)):
         yield Rule(call, when=(Argument(index, [signal.SIGCONT]),))  # it would undo a pause
-        if landlock_abi < landlock.ABI_SCOPES:
+        if policy.landlock_abi < landlock.ABI_SCOPES:
             yield Rule(call, when=(Argument(0, [0, pid, -pid], among=False), Argument(index, [0], among=False)))
 
 

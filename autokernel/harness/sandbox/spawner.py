@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -12,14 +13,27 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from autokernel.errors import MachineError
 from autokernel.harness.sandbox import environment, landlock, paths, usage, warden
 from autokernel.harness.sandbox.confine import unsupported
-from autokernel.harness.sandbox.messages import Command, Exit, Limits, Policy, Report, Request, receive, send
+from autokernel.harness.sandbox.messages import (
+    TOOL_JOB,
+    Command,
+    Exit,
+    Limits,
+    Policy,
+    Report,
+    Request,
+    Role,
+    ToolJob,
+    receive,
+    send,
+)
 from autokernel.records import Target
 
 _BOOT = (
@@ -98,6 +112,17 @@ class Worker:
             return self._report
 
 
+@contextlib.contextmanager
+def _making_folders() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MachineError(
+            f"A worker's folders could not be made: {error}",
+            "Free some disk space, or point TMPDIR and AUTOKERNEL_CACHE at folders that you can write.",
+        ) from error
+
+
 class Spawner:
     """A fork server with a clean environment, and torch imported. It starts in the background.
 
@@ -155,24 +180,47 @@ class Spawner:
         A worker that is not `confined` is trusted, and keeps its build caches from run to run; a `warm` one starts
         with a private view of what trusted workers have compiled with Inductor.
         """
-        modules = [paths.PACKAGE, *map(Path, importable)]
-        allowed = [*self._installed, *(Path(path).absolute() for path in (*readable, *modules))]
-        try:
-            scratch = Path(tempfile.mkdtemp(prefix="worker-", dir=self._folder))
-            paths.link_into(scratch / environment.MODULES, modules)
+        with _making_folders():
+            scratch, policy = self._prepare(readable, importable)
             caches = scratch if confined else environment.share_trusted(scratch)
             if confined and warm:
-                allowed.append(environment.borrow_trusted(scratch))
-        except OSError as error:
-            raise MachineError(
-                f"A worker's folders could not be made: {error}",
-                "Free some disk space, or point TMPDIR and AUTOKERNEL_CACHE at folders that you can write.",
-            ) from error
+                policy = replace(policy, readable=(*policy.readable, environment.borrow_trusted(scratch)))
         variables = environment.for_worker(scratch, caches)
         if confined and self._gpu:
-            variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its pool of Triton compilers needs /dev/shm
-        policy = Policy(tuple(allowed), self._gpu, landlock.abi()) if confined else None
-        return self._start(Request(entry, limits or Limits(), scratch, {**variables, **(env or {})}, (*fds,), policy))
+            variables |= environment.CONFINED_ON_A_GPU
+        variables |= env or {}
+        return self._start(
+            Request(entry, limits or Limits(), scratch, variables, (*fds,), policy if confined else None)
+        )
+
+    def spawn_under(
+        self,
+        tool: Sequence[str],
+        command: Sequence[str],
+        limits: Limits,
+        *,
+        files: Mapping[str, str],
+        readable: Iterable[Path] = (),
+        importable: Iterable[Path] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> Worker:
+        """Runs a confined `command` under a profiler, with `files` (name to text) in its scratch folder."""
+        with _making_folders():
+            scratch, policy = self._prepare(readable, importable)
+            job = ToolJob((*tool,), (*command,), replace(policy, role=Role.UNDER_TOOL), limits)
+            (scratch / TOOL_JOB).write_bytes(pickle.dumps(job))
+            for name, text in files.items():
+                (scratch / name).write_text(text, encoding="utf-8")
+        variables = {**environment.for_worker(scratch, scratch), **environment.CONFINED_ON_A_GPU, **(env or {})}
+        entry = f"{__package__}.tool:start_tool"
+        return self._start(Request(entry, limits, scratch, variables, (), replace(policy, role=Role.TOOL)))
+
+    def _prepare(self, readable: Iterable[Path], importable: Iterable[Path]) -> tuple[Path, Policy]:
+        modules = [paths.PACKAGE, *map(Path, importable)]
+        scratch = Path(tempfile.mkdtemp(prefix="worker-", dir=self._folder))
+        paths.link_into(scratch / environment.MODULES, modules)
+        allowed = (*self._installed, *(Path(path).absolute() for path in (*readable, *modules)))
+        return scratch, Policy(allowed, self._gpu, landlock.abi())
 
     def _start(self, request: Request) -> Worker:
         to_warden, wardens_end = socket.socketpair()

@@ -33,6 +33,8 @@ def run(request: Request, output: int, failure: int, fds: list[int]) -> NoReturn
         pkgutil.resolve_name(request.entry)(socket.socket(fileno=sock))
         code = 0
     except SystemExit as stop:
+        if isinstance(stop.code, str):
+            print(stop.code, file=sys.stderr)
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except BaseException:
         traceback.print_exc()

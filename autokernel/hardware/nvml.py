@@ -1,0 +1,133 @@
+"""A GPU's state while it is timed, and the locking of its clock, through NVML. Other targets have neither."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import pynvml
+
+from autokernel.errors import InputError, MachineError
+from autokernel.hardware import clock_keeper
+from autokernel.records import Conditions, Target
+
+T = TypeVar("T")
+
+# Bits of nvmlClocksEventReasons. Those for idleness and for a clock set on purpose are no throttling.
+_THROTTLING = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x10: "sync boost",
+    0x20: "software thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
+
+
+def is_nvidia(target: Target) -> bool:
+    return target.present and target.arch.startswith("sm_")
+
+
+@contextlib.contextmanager
+def locked_clocks(target: Target) -> Iterator[int]:
+    """Holds the SM clock at the frequency yielded, in MHz. It slows the GPU's other users too.
+
+    A process of its own holds the lock, and lets go when this one leaves the block or dies in any way.
+    """
+    if not is_nvidia(target):
+        raise InputError(f"Only a present NVIDIA GPU has clocks to lock, not {target.name}.", "Drop --lock-clocks.")
+    with subprocess.Popen(
+        [sys.executable, "-P", clock_keeper.__file__, _uuid(target)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # out of reach of a Ctrl-C, or a kill of our group
+    ) as keeper:
+        assert keeper.stdout is not None
+        try:
+            answer = keeper.stdout.readline().strip()
+            if not answer.isdigit():
+                raise MachineError(
+                    f"The clock of {target.hardware} could not be locked: {answer or 'NVML crashed'}.",
+                    "Locking needs root, outside a container or in a privileged one. Or drop --lock-clocks.",
+                )
+            yield int(answer)
+        finally:
+            complaint, _ = keeper.communicate("\n")
+    if keeper.returncode:
+        complaint = _restore_abandoned(_uuid(target))
+    if complaint:
+        raise MachineError(
+            f"The clock of {target.hardware} is still locked: {complaint.strip()}.",
+            "Run `nvidia-smi --reset-gpu-clocks` as root.",
+        )
+
+
+def conditions(target: Target, own_pids: Iterable[int] = ()) -> Conditions | None:
+    """The GPU's state now, or None where NVML cannot tell. `own_pids` are our workers that use it."""
+    if (device := _device(target)) is None:
+        return None
+    sm_mhz = _optional(pynvml.nvmlDeviceGetClockInfo, device, pynvml.NVML_CLOCK_SM)
+    reasons = _optional(clock_keeper.clock_reasons, device) or 0
+    locked_mhz = clock_keeper.locked_mhz(_uuid(target))
+    return Conditions(
+        sm_mhz=sm_mhz,
+        memory_mhz=_optional(pynvml.nvmlDeviceGetClockInfo, device, pynvml.NVML_CLOCK_MEM),
+        locked=locked_mhz is not None and (sm_mhz or 0) <= locked_mhz + clock_keeper.STEP_MHZ,
+        throttled=tuple(name for bit, name in _THROTTLING.items() if reasons & bit),
+        other_processes=_others(device, {os.getpid(), *own_pids}),
+    )
+
+
+def lock_obstacle(target: Target) -> str | None:
+    """Why the clock surely cannot be locked, found without touching it."""
+    if _device(target) is None:
+        return "NVML does not know this GPU"
+    return None if os.geteuid() == 0 else "locking needs root"
+
+
+def _others(device: Any, own: set[int]) -> int:
+    listed = [process.pid for process in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or ()]
+    if own.intersection(listed):
+        return sum(pid not in own for pid in listed)
+    return max(0, len(listed) - len(own))  # in a container NVML gives the host's pids, so only the count tells
+
+
+def _optional(query: Callable[..., T], *args: object) -> T | None:
+    """Which queries a GPU answers depends on its kind, its driver and its container."""
+    try:
+        return query(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+@functools.cache
+def _device(target: Target) -> Any:
+    if not is_nvidia(target):
+        return None
+    device = _optional(clock_keeper.open_device, _uuid(target))
+    if device is not None:
+        _restore_abandoned(_uuid(target))
+    return device
+
+
+def _restore_abandoned(uuid: str) -> str:
+    """Undoes a lock whose keeper was killed. Returns NVML's complaint, if it has one."""
+    try:
+        clock_keeper.restore_if_unheld(uuid)
+    except (pynvml.NVMLError, OSError) as error:
+        return str(error)
+    return ""
+
+
+@functools.cache
+def _uuid(target: Target) -> str:
+    """NVML's indices ignore CUDA_VISIBLE_DEVICES, so a GPU is found by its UUID."""
+    import torch
+
+    return str(torch.cuda.get_device_properties(target.device).uuid)

@@ -1,0 +1,155 @@
+"""Finds out what this machine can do, and how to get the rest. It changes nothing, and never touches a clock."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import socket
+from collections.abc import Callable, Iterator
+
+import torch
+
+from autokernel import runtime
+from autokernel.errors import MachineError
+from autokernel.hardware import nsight, nvml
+from autokernel.hardware.targets import present_gpus, resolve_target
+from autokernel.harness.sandbox import Limits, Spawner, gaps
+from autokernel.records import Record, Target
+
+PROBE_SECONDS = 120.0
+_NO_NVIDIA = "no NVIDIA GPU to use it on"
+_CUDA_MAJOR = (torch.version.cuda or "13").partition(".")[0]
+
+
+class Finding(Record):
+    name: str
+    ok: bool
+    detail: str
+    fix: str = ""
+
+
+def diagnose() -> list[Finding]:
+    """Whatever must work inside the sandbox is tried there."""
+    gpus = present_gpus()
+    nvidia = next(filter(nvml.is_nvidia, gpus), None)
+    return [
+        _torch(),
+        _triton(),
+        _gpus(gpus),
+        *_tried_in_sandbox(gpus[0] if gpus else resolve_target("cpu")),
+        _cupy(),
+        _clock_locking(nvidia),
+        _ncu(nvidia),
+        _tool(nsight.SANITIZER, "compute-sanitizer", nvidia),
+    ]
+
+
+def _torch() -> Finding:
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm" if torch.version.hip else "CPU only"
+    ok = "2.11" <= torch.__version__ < "2.15"  # torch's version string compares as a version
+    fix = "" if ok else "pip install 'torch>=2.11,<2.15'"
+    return Finding(name="torch", ok=ok, detail=f"{torch.__version__}, {build}", fix=fix)
+
+
+def _installed(module: str) -> str | None:
+    """The distribution that gives a module, and its version, found without importing it."""
+    if importlib.util.find_spec(module) is None:
+        return None
+    names = importlib.metadata.packages_distributions().get(module)
+    return f"{names[0]} {importlib.metadata.version(names[0])}" if names else "installed"
+
+
+def _triton() -> Finding:
+    if found := _installed("triton"):
+        return Finding(name="triton", ok=True, detail=found)
+    return Finding(name="triton", ok=False, detail="not installed", fix="pip install triton")
+
+
+def _cupy() -> Finding:
+    if found := _installed("cupy"):
+        return Finding(name="cupy", ok=True, detail=found)
+    detail = "not installed; it launches CUDA C++ kernels on a real GPU"
+    return Finding(name="cupy", ok=False, detail=detail, fix=f"pip install cupy-cuda{_CUDA_MAJOR}x")
+
+
+def _gpus(gpus: list[Target]) -> Finding:
+    if gpus:
+        return Finding(name="gpus", ok=True, detail="; ".join(f"{g.device}: {g.hardware}, {g.arch}" for g in gpus))
+    if torch.version.cuda or torch.version.hip:
+        fix = "Check the driver, and CUDA_VISIBLE_DEVICES."
+    else:
+        fix = "If this machine has a GPU, install a GPU build of torch."
+    return Finding(name="gpus", ok=False, detail="none; a named GPU is compiled for and emulated, not timed", fix=fix)
+
+
+def _tried_in_sandbox(target: Target) -> Iterator[Finding]:
+    try:
+        with Spawner(target, preload=[__name__]) as spawner:
+
+            def attempt(name: str, probe: Callable[[socket.socket], None], fix: str) -> Finding:
+                entry, limits = f"{__name__}:{probe.__name__}", Limits(seconds=PROBE_SECONDS)
+                with spawner.spawn(entry, limits, env={"DEVICE": str(target.device)}) as worker:
+                    ended = worker.exit(wait=PROBE_SECONDS + 1)
+                    said = worker.output().strip().rpartition("\n")[2] or f"the test {ended or 'did not end'}"
+                ok = ended is not None and ended.code == 0
+                return Finding(name=name, ok=ok, detail=said, fix="" if ok else fix)
+
+            sandbox = attempt("sandbox", _run_on_device, "Check that the same works outside autokernel.")
+            if missing := gaps():
+                fix = "Or accept the risk with --no-sandbox."
+                sandbox = Finding(name="sandbox", ok=False, detail=" ".join(missing), fix=fix)
+            yield sandbox
+            yield attempt("compiler", _build_cpp, "Install g++, or set CXX. TMPDIR must not be mounted noexec.")
+            yield attempt("nvrtc", _build_cuda, "pip install 'autokernel[nvrtc]'")
+    except MachineError as error:
+        yield Finding(name="sandbox", ok=False, detail=error.cause, fix=error.fix)
+
+
+def _run_on_device(_: socket.socket) -> None:
+    device = os.environ["DEVICE"]
+    assert torch.ones(8, device=device).sum().item() == 8
+    print(f"a confined worker runs on {device}")
+
+
+def _build_cpp(_: socket.socket) -> None:
+    source = 'extern "C" void fill(float* x) {\n#pragma omp parallel for\nfor (int i = 0; i < 8; i++) x[i] = 1; }'
+    values = torch.zeros(8)
+    runtime.cpp_kernel(source, "fill")(values)
+    assert values.sum().item() == 8
+    print("builds and runs C++ with OpenMP")
+
+
+def _build_cuda(_: socket.socket) -> None:
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    _, program = nvrtc.nvrtcCreateProgram(b"#include <cuda_fp16.h>\n#include <mma.h>\n", b"probe.cu", 0, [], [])
+    options = [f"-I{folder}".encode() for folder in runtime.cuda_include_folders()]
+    if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise SystemExit(f"NVRTC {major}.{minor} lacks CUDA's headers")
+    print(f"NVRTC {major}.{minor}, with CUDA's headers")
+
+
+def _clock_locking(gpu: Target | None) -> Finding:
+    if gpu is None:
+        return Finding(name="clock locking", ok=False, detail=_NO_NVIDIA)
+    if obstacle := nvml.lock_obstacle(gpu):
+        fix = "Run as root on a whole GPU. Without a lock, clocks are still recorded with each verdict."
+        return Finding(name="clock locking", ok=False, detail=obstacle, fix=fix)
+    return Finding(name="clock locking", ok=True, detail="--lock-clocks can be tried; a container may still refuse it")
+
+
+def _ncu(gpu: Target | None) -> Finding:
+    if nsight.find(nsight.NCU) and nsight.counters_restricted():
+        return Finding(name="ncu", ok=False, detail="the GPU's counters are restricted", fix=nsight.COUNTERS_FIX)
+    return _tool(nsight.NCU, "Nsight Compute", gpu)
+
+
+def _tool(name: str, product: str, gpu: Target | None) -> Finding:
+    if gpu is None:
+        return Finding(name=name, ok=False, detail=_NO_NVIDIA)
+    if program := nsight.find(name):
+        return Finding(name=name, ok=True, detail=str(program))
+    fix = f"Install {product}, a part of the CUDA toolkit, and put it on PATH."
+    return Finding(name=name, ok=False, detail="not found; the search works without it", fix=fix)
