@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -83,8 +84,8 @@ class AccessBuilder(BatchBuilder):
         dtype = pointer.get_element_ty()
         kind = numpy_type(dtype)
         with self._lanes("reads", pointer, mask, other, every_program=False) as lanes:
-            values = lanes.scatter(self.memory.load(lanes.gather(pointer), kind), other)
-            self.memory.bytes_read += lanes.count * kind.itemsize * len(self.programs) // lanes.shape[0]
+            values = lanes.scatter(self.memory.load(lanes, kind), other)
+            self.memory.bytes_read += len(lanes.addresses) * kind.itemsize * len(self.programs) // lanes.shape[0]
         return TensorHandle(values, dtype)
 
     def create_store(self, pointer: TensorHandle, value: TensorHandle, *options: Any) -> None:
@@ -94,8 +95,8 @@ class AccessBuilder(BatchBuilder):
         self, pointer: TensorHandle, value: TensorHandle, mask: TensorHandle | None, *options: Any
     ) -> None:
         with self._lanes("writes", pointer, mask) as lanes:
-            self.memory.store(lanes.gather(pointer), lanes.gather(value))
-            self.memory.bytes_written += lanes.count * value.data.itemsize
+            self.memory.store(lanes, lanes.gather(value.data))
+            self.memory.bytes_written += len(lanes.addresses) * value.data.itemsize
 
     def create_atomic_load(self, pointer: TensorHandle, mask: TensorHandle, *order: Any) -> TensorHandle:
         return self.create_masked_load(pointer, mask, None, True)
@@ -115,9 +116,9 @@ class AccessBuilder(BatchBuilder):
     ) -> TensorHandle:
         kind = args[-1].data.dtype
         with self._lanes("updates", pointer, mask) as lanes:
-            operands = [lanes.gather(arg) for arg in args]
+            operands = [lanes.gather(arg.data) for arg in args]
             found = self.memory.update(
-                lanes.gather(pointer), kind, lambda old, at: function(old, *(operand[at] for operand in operands))
+                lanes, kind, lambda old, at: function(old, *(operand[at] for operand in operands))
             )
             self.memory.bytes_read += found.nbytes
             self.memory.bytes_written += found.nbytes
@@ -129,14 +130,12 @@ class AccessBuilder(BatchBuilder):
     ) -> Iterator[_Lanes]:
         """Unless `every_program`, an access on which the batch agrees is made once."""
         widths = [len(handle.data) for handle in (pointer, mask, *others) if handle is not None]
-        lanes = _Lanes((len(self.programs) if every_program else max(widths), *pointer.data.shape[1:]), mask)
+        lanes = _Lanes(self.programs if every_program or max(widths) > 1 else self.programs[:1], pointer, mask)
         try:
             yield lanes
         except BadAccess as access:
-            program = tuple(int(ids[lanes.program(access.lane)]) for ids in self.program_ids())
-            raise KernelFault(
-                f"{verb} {access.what}, in program {program}.", "Check the mask, the offsets and the grid."
-            ) from None
+            program = tuple(map(int, np.unravel_index(lanes.programs[access.lane], self.grid, order="F")))
+            raise KernelFault(f"{verb} {access.what}, in program {program}.", access.fix) from None
 
     # Descriptors.
 
@@ -209,13 +208,18 @@ class AccessBuilder(BatchBuilder):
 class _Lanes:
     """The lanes of one access that its mask leaves on."""
 
-    def __init__(self, shape: tuple[int, ...], mask: TensorHandle | None) -> None:
-        self.shape = shape
-        self.mask = None if mask is None or compact(mask.data).all() else np.broadcast_to(mask.data, shape)
-        self.count = math.prod(shape) if self.mask is None else int(np.count_nonzero(self.mask))
+    def __init__(self, batch: np.ndarray, pointer: TensorHandle, mask: TensorHandle | None) -> None:
+        self.batch = batch
+        self.shape = (len(batch), *pointer.data.shape[1:])
+        self.mask = None if mask is None or compact(mask.data).all() else np.broadcast_to(mask.data, self.shape)
+        self.addresses = self.gather(pointer.data)
 
-    def gather(self, handle: TensorHandle) -> np.ndarray:
-        data = np.broadcast_to(handle.data, self.shape)
+    @functools.cached_property
+    def programs(self) -> np.ndarray:
+        return self.gather(self.batch.astype(np.int32).reshape(-1, *[1] * (len(self.shape) - 1)))
+
+    def gather(self, data: np.ndarray) -> np.ndarray:
+        data = np.broadcast_to(data, self.shape)
         return data.reshape(-1) if self.mask is None else data[self.mask]
 
     def scatter(self, values: np.ndarray, other: TensorHandle | None) -> np.ndarray:
@@ -226,8 +230,3 @@ class _Lanes:
             block[...] = other.data
         block[self.mask] = values
         return block
-
-    def program(self, lane: int) -> int:
-        """Which program of the batch owns the `lane`-th lane that is on."""
-        position = lane if self.mask is None else int(np.flatnonzero(self.mask)[lane])
-        return position // math.prod(self.shape[1:])

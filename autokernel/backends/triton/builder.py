@@ -86,11 +86,8 @@ class BatchBuilder(InterpreterBuilder):
         self.widest = 1  # the most elements in any block so far
         self.combining: list[TensorHandle] = []  # the arguments of a reduction's function, then its results
 
-    def program_ids(self) -> tuple[np.ndarray, ...]:
-        return np.unravel_index(self.programs, self.grid, order="F")
-
     def create_get_program_id(self, axis: int) -> TensorHandle:
-        ids = self.program_ids()[axis].astype(np.int32)
+        ids = np.unravel_index(self.programs, self.grid, order="F")[axis].astype(np.int32)
         return TensorHandle(ids if ids.min() < ids.max() else ids[:1], tl.int32)
 
     def create_get_num_programs(self, axis: int) -> TensorHandle:

@@ -1,6 +1,7 @@
 """The memory that an emulated launch can reach: checked, counted, and undoable.
 
 Each tensor's storage gets an address range of its own, far from the others, so no overrun lands in a neighbour.
+Programs have no order on a GPU, so one that uses what another has stored must first have polled for it.
 """
 
 from __future__ import annotations
@@ -8,8 +9,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,13 +19,26 @@ from autokernel.errors import CannotEmulate
 
 SPACING = 44  # bits of address for each storage, which starts in the middle of them
 
+NOBODY, SEVERAL = 0, -1  # writers of an element; any other is a program's number plus one
+
 
 class BadAccess(Exception):
-    """`lane` counts through the flattened addresses that were accessed."""
+    """`lane` counts through the addresses of the access."""
 
-    def __init__(self, lane: int, what: str) -> None:
+    def __init__(self, lane: int, what: str, fix: str = "Check the mask, the offsets and the grid.") -> None:
         self.lane = lane
         self.what = what
+        self.fix = fix
+
+
+class Access(Protocol):
+    @property
+    def addresses(self) -> np.ndarray:
+        """One for each lane that is on."""
+
+    @property
+    def programs(self) -> np.ndarray:
+        """The program that owns each of those lanes."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,10 @@ class _Storage:
     base: int  # its address as the kernel sees it
     bytes: np.ndarray
     element_size: int
+    writers: dict[int, np.ndarray] = field(default_factory=dict)  # of each element, by the size of the stores
+
+    def elements(self, size: int) -> np.ndarray:
+        return self.bytes[: len(self.bytes) // size * size].view(f"u{size}")
 
 
 class Memory:
@@ -43,6 +61,7 @@ class Memory:
         self.bytes_written = 0
         self.polls = 0  # atomic and volatile reads
         self.changes = 0  # stores, and atomics that changed a value
+        self._polls_before = 0  # at the start of the current batch
         self._undo: list[tuple[np.ndarray, np.ndarray, np.ndarray]] | None = None
         self._by_identity: dict[int, _Storage] = {}
         for name, tensor in tensors:
@@ -76,6 +95,7 @@ class Memory:
     def transaction(self, undoable: bool) -> Iterator[None]:
         """If the block does not finish, take back its writes and its counts."""
         self._undo, counts = [] if undoable else None, (self.bytes_read, self.bytes_written)
+        self._polls_before = self.polls
         try:
             yield
         except BaseException:
@@ -84,62 +104,82 @@ class Memory:
             self.bytes_read, self.bytes_written = counts
             raise
 
-    def load(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """Addresses are flat here and below."""
-        values = np.empty(len(addresses), dtype)
-        for lanes, array, index in self._locate(addresses, dtype):
-            values[lanes] = array.take(index).view(dtype)
+    def load(self, access: Access, dtype: np.dtype) -> np.ndarray:
+        values = np.empty(len(access.addresses), dtype)
+        for lanes, storage, index in self._locate(access.addresses, dtype.itemsize):
+            self._check_race(access, lanes, storage, index, dtype.itemsize)
+            values[lanes] = storage.elements(dtype.itemsize).take(index).view(dtype)
         return values
 
-    def store(self, addresses: np.ndarray, values: np.ndarray) -> None:
+    def store(self, access: Access, values: np.ndarray) -> None:
         self.changes += 1
-        for lanes, array, index in self._locate(addresses, values.dtype):
+        for lanes, storage, index in self._locate(access.addresses, values.itemsize):
+            array = storage.elements(values.itemsize)
             self._write(array, index, values[lanes])
+            if values.itemsize not in storage.writers:
+                storage.writers[values.itemsize] = np.zeros(len(array), np.int32)
+            writers, mine = storage.writers[values.itemsize], access.programs[lanes] + 1
+            before = writers.take(index)
+            self._write(writers, index, mine)
+            writers[index[(writers.take(index) != mine) | ((before != NOBODY) & (before != mine))]] = SEVERAL
 
     def update(
-        self, addresses: np.ndarray, dtype: np.dtype, function: Callable[[np.ndarray, np.ndarray], np.ndarray]
+        self, access: Access, dtype: np.dtype, function: Callable[[np.ndarray, np.ndarray], np.ndarray]
     ) -> np.ndarray:
         """Set each address in turn to `function(old values, their lanes)`, and return the old values."""
-        self.polls += 1
-        found = np.empty(len(addresses), dtype)
-        for lanes, array, index in self._locate(addresses, dtype):
-            numbers = np.arange(len(addresses))[lanes]
+        found = np.empty(len(access.addresses), dtype)
+        for lanes, storage, index in self._locate(access.addresses, dtype.itemsize):
+            self._check_race(access, lanes, storage, index, dtype.itemsize)
+            array, numbers = storage.elements(dtype.itemsize), np.arange(len(found))[lanes]
             for turn in _turns(index):
                 found[numbers[turn]] = before = array[index[turn]].view(dtype)
                 after = function(before, numbers[turn])
                 self.changes += bool((after != before).any())
                 self._write(array, index[turn], after)
+        self.polls += 1
         return found
+
+    def _check_race(self, access: Access, lanes: Any, storage: _Storage, index: np.ndarray, size: int) -> None:
+        if size not in storage.writers or self.polls > self._polls_before:
+            return
+        writers = storage.writers[size].take(index)
+        if len(raced := np.flatnonzero((writers > NOBODY) & (writers != access.programs[lanes] + 1))):
+            raise BadAccess(
+                _lane(lanes, raced[0]),
+                f"element {index[raced[0]]} of `{storage.name}`, which another program stores: a race",
+                "Programs run in no fixed order. Use two launches, or prepare the tensor before this one.",
+            )
 
     def _write(self, array: np.ndarray, index: np.ndarray, values: np.ndarray) -> None:
         if self._undo is not None:
             self._undo.append((array, index, array.take(index)))
         array[index] = values.view(array.dtype)
 
-    def _locate(self, addresses: np.ndarray, dtype: np.dtype) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
-        """For each storage that is touched: the lanes that touch it, its elements, and their index into those."""
+    def _locate(self, addresses: np.ndarray, size: int) -> Iterator[tuple[Any, _Storage, np.ndarray]]:
+        """For each storage that is touched: the lanes that touch it, and their index into its elements."""
         if not len(addresses):
             return
-        low, high, size = int(addresses.min()), int(addresses.max()), dtype.itemsize
+        low, high = int(addresses.min()), int(addresses.max())
         first, last = low >> SPACING, high >> SPACING
         for number in [first] if first == last else np.unique(addresses >> SPACING):
             lanes = slice(None) if first == last else np.flatnonzero(addresses >> SPACING == number)
-            numbers = range(len(addresses)) if first == last else lanes
             if not 1 <= number <= len(self.storages):
-                raise BadAccess(numbers[0], "an address that belongs to no argument")  # type: ignore[index]
+                raise BadAccess(_lane(lanes, 0), "an address that belongs to no argument")
             storage = self.storages[number - 1]
             offsets = addresses[lanes] - storage.base
             count = len(storage.bytes) // size
-            if low < storage.base or high >= storage.base + count * size:
-                outside = np.flatnonzero((offsets < 0) | (offsets >= count * size))
-                if len(outside):
-                    element = offsets[outside[0]] // size
-                    what = f"element {element} of `{storage.name}`, whose storage has {count}: out of bounds"
-                    raise BadAccess(numbers[outside[0]], what)  # type: ignore[index]
+            suspect = low < storage.base or high >= storage.base + count * size
+            if suspect and len(outside := np.flatnonzero((offsets < 0) | (offsets >= count * size))):
+                element = f"element {offsets[outside[0]] // size} of `{storage.name}`"
+                raise BadAccess(_lane(lanes, outside[0]), f"{element}, whose storage has {count}: out of bounds")
             if size != storage.element_size and len(odd := np.flatnonzero(offsets % size)):
-                raise BadAccess(numbers[odd[0]], f"`{storage.name}` at a misaligned address")  # type: ignore[index]
+                raise BadAccess(_lane(lanes, odd[0]), f"`{storage.name}` at a misaligned address")
             offsets >>= size.bit_length() - 1
-            yield lanes, storage.bytes[: count * size].view(f"u{size}"), offsets
+            yield lanes, storage, offsets
+
+
+def _lane(lanes: slice | np.ndarray, position: int) -> int:
+    return int(position if isinstance(lanes, slice) else lanes[position])
 
 
 def _turns(index: np.ndarray) -> list[np.ndarray]:
