@@ -1,5 +1,7 @@
 """Compares our bounds with the H100 times that KernelBench publishes. Needs no GPU, and times nothing.
 
+Two of the problems import einops: `pip install einops`.
+
 python benchmarks/kernelbench_bounds.py PATH_TO_KERNELBENCH [--levels 1 2 3] [--sample 20] [--all]
 """
 
@@ -10,6 +12,9 @@ import resource
 import statistics
 from pathlib import Path
 
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
 from autokernel.errors import TaskError
 from autokernel.graphs.load import load_task, read_task
 from autokernel.graphs.trace import trace_task
@@ -19,6 +24,10 @@ from autokernel.records import Bound
 
 MACHINES = {"h100-sxm": "H100_Modal", "h100-pcie": "H100_PCIe_LambdaLabs"}
 MODES = {"eager": "baseline_time_torch.json", "compile": "baseline_time_torch_compile_inductor_default.json"}
+SOLAR = {
+    "product": (lambda x, w: x @ w, [(4, 32, 64), (64, 128)], (1_048_576, 32_768)),
+    "convolution": (lambda x, w: torch.conv2d(x, w, padding=1), [(1, 3, 32, 32), (16, 3, 3, 3)], (442_368, 19_888)),
+}
 
 
 def bound_problems(problems: list[Path]) -> dict[Path, dict[str, Bound]]:
@@ -26,11 +35,13 @@ def bound_problems(problems: list[Path]) -> dict[Path, dict[str, Bound]]:
     bounds = {}
     for problem in problems:
         try:
-            graph = trace_task(load_task(read_task(problem))).graph
+            traced = trace_task(load_task(read_task(problem)))
         except TaskError as error:
             print(f"not handled: {label(problem)}: {error.cause.splitlines()[0]}", flush=True)
         else:
-            bounds[problem] = {name: graph_bound(graph, target) for name, target in targets.items()}
+            bounds[problem] = {
+                name: graph_bound(traced.graph, target, weights=len(traced.weights)) for name, target in targets.items()
+            }
     return bounds
 
 
@@ -47,6 +58,14 @@ def compare(bounds: dict[Path, Bound], published: dict, show_all: bool) -> None:
     for path in times if show_all else above:
         bound = bounds[path]
         print(f"    {label(path)}: {bound.bound_ms:.3g} ms ({bound.limited_by}) against {times[path]['mean']} ms")
+
+
+def solar_examples() -> None:
+    """The two worked examples of NVlabs/SOLAR, which counts multiply-adds and elements."""
+    for name, (function, shapes, theirs) in SOLAR.items():
+        graph = make_fx(function, pre_dispatch=True)(*(torch.empty(shape, device="meta") for shape in shapes))
+        bound = graph_bound(graph, resolve_target("h100-sxm"))
+        print(f"SOLAR's {name}: multiply-adds and elements are {(bound.flops // 2, bound.bytes // 4)}, theirs {theirs}")
 
 
 def label(problem: Path) -> str:
@@ -69,6 +88,7 @@ def main() -> None:
     bounds = bound_problems(problems)
     peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     print(f"handled {len(bounds)} of {len(problems)} problems in {peak_mib} MiB of memory")
+    solar_examples()
     for target, machine in MACHINES.items():
         for mode, file in MODES.items():
             print(f"{target}, {mode}:")

@@ -33,6 +33,7 @@ class Work:
 class Count:
     fused: Work  # the whole graph as one kernel
     unfused: tuple[Work, ...]  # each op that the outputs depend on, as a kernel of its own
+    weight_bytes: int  # the part of the fused reads that is weights
 
 
 class _Footprint:
@@ -60,8 +61,8 @@ class _Footprint:
         return sum(map(self.bytes_in, {*self._whole, *self._partial}))
 
 
-def count(graph: fx.GraphModule | fx.Graph) -> Count:
-    """The work in a graph of ATen calls whose nodes have `meta["val"]`."""
+def count(graph: fx.GraphModule | fx.Graph, weights: int = 0) -> Count:
+    """The work in a graph of ATen calls whose nodes have `meta["val"]`. Its first inputs are `weights` weights."""
     program = replay(graph.graph if isinstance(graph, fx.GraphModule) else graph)
     given = {storage(tensor) for tensor in program.inputs}
     masks = Masks()
@@ -92,7 +93,8 @@ def count(graph: fx.GraphModule | fx.Graph) -> Count:
         _need_operands(call, share if ops.acts_on_each_element(call) else 1.0, needed)
 
     fused = Work({kind: n for kind, n in flops.items() if n}, sum(map(needed.bytes_in, given)), written.total())
-    return Count(fused, tuple(reversed(unfused)))
+    weight_bytes = sum(needed.bytes_in(storage(weight)) for weight in program.inputs[:weights])
+    return Count(fused, tuple(reversed(unfused)), weight_bytes)
 
 
 def _needed_share(call: Call, needed: _Footprint) -> float:

@@ -19,24 +19,29 @@ def task_bound(
     task: Task, target: Target, precision: Precision = Precision.DEFAULT, sizes: Mapping[str, int] | None = None
 ) -> Bound:
     """The bound at the task's timed sizes, or at `sizes`. Raises TaskError for a task that cannot be traced."""
-    return graph_bound(trace_task(load_task(task), dict(sizes) if sizes else None).graph, target, precision)
+    traced = trace_task(load_task(task), sizes)
+    return graph_bound(traced.graph, target, precision, weights=len(traced.weights))
 
 
-def graph_bound(graph: fx.GraphModule | fx.Graph, target: Target, precision: Precision = Precision.DEFAULT) -> Bound:
-    """The bound of a graph of ATen calls whose nodes have `meta["val"]`."""
-    counted, peak = count(graph), peaks(target)
+def graph_bound(
+    graph: fx.GraphModule | fx.Graph, target: Target, precision: Precision = Precision.DEFAULT, weights: int = 0
+) -> Bound:
+    """The bound of a graph of ATen calls whose nodes have `meta["val"]`. Its first inputs are `weights` weights."""
+    counted, peak = count(graph, weights), peaks(target)
     fused = counted.fused
     compute_ms, transfer_ms = _compute_ms(fused, peak, precision), _transfer_ms(fused.bytes, peak)
     bound_ms = max(compute_ms, transfer_ms)
     unfused_ms = sum(max(_compute_ms(op, peak, precision), _transfer_ms(op.bytes, peak)) for op in counted.unfused)
     # A GPU's call can end with results still in its cache. A CPU's caches are already in its transfer time.
     unwritten = min(fused.bytes_written, target.cache_bytes) if target.gpu else 0
+    # A kernel may fold its weights into fewer, so only the inputs and outputs are beyond the reach of algebra.
+    floor_bytes = fused.bytes - unwritten - counted.weight_bytes
     return Bound(
         flops=sum(fused.flops.values()),
         bytes=fused.bytes,
         bound_ms=bound_ms,
         limited_by="compute" if compute_ms > transfer_ms else "memory",
-        memory_ms=_transfer_ms(fused.bytes - unwritten, peak),
+        memory_ms=_transfer_ms(floor_bytes, peak),
         unfused_bytes=max(fused.bytes, sum(op.bytes for op in counted.unfused)),
         unfused_ms=max(bound_ms, unfused_ms),
     )

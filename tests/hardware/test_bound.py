@@ -82,6 +82,13 @@ def test_a_cpu_moves_data_at_the_speed_of_the_level_that_holds_it(monkeypatch, n
     assert found.bound_ms == found.memory_ms == pytest.approx(ms)
 
 
+def test_weights_are_in_the_bound_but_not_in_the_floor():
+    source = "import torch\nModel = lambda: torch.nn.Linear(64, 512, False)\nget_inputs = lambda: [torch.ones(64)]"
+    found = task_bound(Task(name="linear", source=source), H100)
+    assert found.bound_ms == pytest.approx(4 * (64 * 512 + 64 + 512) / 3.35e9)
+    assert found.memory_ms == pytest.approx(4 * 64 / 3.35e9)
+
+
 def test_a_task_that_does_nothing():
     found = task_bound(task("x.T", "n, n"), H100)
     assert (found.flops, found.bytes, found.bound_ms, found.unfused_ms) == (0, 0, 0, 0)
