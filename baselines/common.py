@@ -59,3 +59,10 @@ def by_token(x, out, cos, sin):
 def around(x, first, last):
     """x as [outer, reduced, inner], where `reduced` joins the dimensions from first to last."""
     return x.reshape(math.prod(x.shape[:first]), math.prod(x.shape[first : last + 1]), -1)
+
+
+def empty_in_order(x, order=None, dtype=None):
+    """Room for a tensor of x's shape whose dimensions lie in memory in `order`, outermost first, or else as in x."""
+    if order is None:
+        return torch.empty_like(x, dtype=dtype)
+    return x.new_empty([x.shape[dim] for dim in order], dtype=dtype).movedim(tuple(range(x.dim())), order)

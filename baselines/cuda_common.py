@@ -50,7 +50,7 @@ def as_operand(t):
     return (t.mT, False) if t.stride(-2) == 1 else (t.contiguous(), True)
 
 
-PACKS = r"""
+PACK_CODE = r"""
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define DEVICE __device__ __forceinline__
@@ -75,7 +75,7 @@ template <int N, class E> DEVICE void store(E* to, const float* from) {
 }
 """
 
-ROWS = r"""
+ROW_CODE = r"""
 // The THREADS threads of a row hold CHUNK of its values at a time, HELD each. Neighbours hold neighbouring packs.
 constexpr int HELD = PACKS * VEC, CHUNK = THREADS * HELD;
 #define EACH(i) UNROLL for (int i = 0; i < HELD; i++)
@@ -109,7 +109,7 @@ template <class Op> DEVICE float across_row(float value, Op op) {
 }
 """
 
-NORMS = r"""
+NORM_CODE = r"""
 DEVICE void load_sum(float* to, const X* x, const R* residual, int left) {
   load_chunk(to, x, left);
   if (HAS_RESIDUAL) {
@@ -120,7 +120,7 @@ DEVICE void load_sum(float* to, const X* x, const R* residual, int left) {
 }
 """
 
-TILES = r"""
+TILE_CODE = r"""
 #include <cuda_pipeline.h>
 #include <mma.h>
 using namespace nvcuda;
@@ -163,12 +163,13 @@ template <int M, int N> struct WarpTile {
   static constexpr int STEP = 32 / sizeof(T);
   using Input = typename Choose<sizeof(T) == 4, wmma::precision::tf32, T>::type;
   using Sum = wmma::fragment<wmma::accumulator, 16, 16, STEP, float>;
-  template <class Use, bool BY_ROW>
-  using Part = wmma::fragment<Use, 16, 16, STEP, Input, typename Choose<BY_ROW, wmma::row_major, wmma::col_major>::type>;
+  template <bool BY_ROW> using Layout = typename Choose<BY_ROW, wmma::row_major, wmma::col_major>::type;
+  template <class Use, bool BY_ROW> using Part = wmma::fragment<Use, 16, 16, STEP, Input, Layout<BY_ROW>>;
   Sum sums[M / 16][N / 16];
 
   DEVICE WarpTile() {
-    UNROLL for (int i = 0; i < M / 16; i++) UNROLL for (int j = 0; j < N / 16; j++) wmma::fill_fragment(sums[i][j], 0.f);
+    UNROLL for (int i = 0; i < M / 16; i++) UNROLL for (int j = 0; j < N / 16; j++)
+      wmma::fill_fragment(sums[i][j], 0.f);
   }
   template <class F> static DEVICE void fetch(F& part, const T* from, int ld) {
     wmma::load_matrix_sync(part, from, ld);
@@ -215,7 +216,8 @@ template <int M, int N> struct WarpTile {
       UNROLL for (int i = 0; i < M / DOWN; i++) fetch<A>(left[i], a, row(i), k);
       UNROLL for (int j = 0; j < N / ACROSS; j++) {
         fetch<B>(right, b, col(j), k);
-        UNROLL for (int i = 0; i < M / DOWN; i++) UNROLL for (int s = 0; s < 4; s++) sums[i][j] += left[i][s] * right[s];
+        UNROLL for (int i = 0; i < M / DOWN; i++) UNROLL for (int s = 0; s < 4; s++)
+          sums[i][j] += left[i][s] * right[s];
       }
     }
   }
@@ -231,7 +233,7 @@ template <int M, int N> struct WarpTile {
 #endif
 """
 
-PRODUCTS = r"""
+PRODUCT_CODE = r"""
 // The first row and column of a product's tile. Walking down GROUP tiles before moving right reuses them in L2.
 DEVICE void grouped_tile(int index, int m, int n, int& row, int& col) {
   int per_group = GROUP * ((n + BLOCK_N - 1) / BLOCK_N), first = index / per_group * GROUP;

@@ -7,10 +7,8 @@ Values are copied while scores are computed, and the next keys while values are 
 are skipped. Strides are followed, so transposed or sliced q, k and v are not copied. A query that sees no key gives 0.
 """
 
-import torch
-
-from ..common import SHARED_BYTES, cdiv, dense_last, power_of_two, tf32_allowed
-from ..cuda_common import PACKS, TILES, build, dtype_of, vector_width
+from ..common import SHARED_BYTES, cdiv, dense_last, empty_in_order, power_of_two, tf32_allowed
+from ..cuda_common import PACK_CODE, TILE_CODE, build, dtype_of, vector_width
 
 TUNE = {"BLOCK_M": [64, 128, 32], "BLOCK_N": [64, 32]}
 
@@ -105,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(
   }
 }
 """
-SOURCE = PACKS + TILES + KERNEL
+SOURCE = PACK_CODE + TILE_CODE + KERNEL
 
 
 def shared_bytes(block_m, block_n, block_d, itemsize):
@@ -113,11 +111,11 @@ def shared_bytes(block_m, block_n, block_d, itemsize):
     return max(operands + 4 * block_m * (block_n + 8), 4 * block_m * (block_d + 4))
 
 
-def attention(q, k, v, mask=None, *, causal=False, scale=None):
-    """q is [batch, heads, queries, dim], with dim up to 256; k and v may have fewer heads. y is laid out like q."""
+def attention(q, k, v, mask=None, *, causal=False, scale=None, order=None):
+    """q is [batch, heads, queries, dim], with dim up to 256; k and v may have fewer heads."""
     q, k, v = dense_last(q), dense_last(k), dense_last(v)
     (batch, heads, queries, dim), keys = q.shape, k.shape[2]
-    out = torch.empty_like(q)
+    out = empty_in_order(q, order)
     mask = None if mask is None else mask.expand(batch, heads, queries, keys)
     block_d = 16 * cdiv(dim, 16)
     block_m = power_of_two(queries, 32, TUNE["BLOCK_M"][0])

@@ -9,7 +9,7 @@ tiny kernel adds the rows in a fixed order. A target outside the classes gives N
 import torch
 
 from ..common import as_rows
-from ..cuda_common import PACKS, ROWS, build, row_block, vector_width
+from ..cuda_common import PACK_CODE, ROW_CODE, build, row_block, vector_width
 
 TUNE = {"BLOCK": [8192, 2048, 4096, 16384], "PER_THREAD": [32, 16, 8]}
 
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) total_loss(
   if (threadIdx.x == 0) *out = Y(MEAN ? total / count : total);
 }
 """
-SOURCE, TOTAL_SOURCE = PACKS + ROWS + KERNEL, PACKS + ROWS + TOTAL
+SOURCE, TOTAL_SOURCE = PACK_CODE + ROW_CODE + KERNEL, PACK_CODE + ROW_CODE + TOTAL
 
 
 def cross_entropy(logits, target, *, ignore_index=-100, reduction="mean", dtype=None):

@@ -7,7 +7,7 @@ memory, so neither is written to global memory. Float32 is multiplied exactly un
 """
 
 from ..common import SHARED_BYTES, as_rows, cdiv, fill_the_gpu, tf32_allowed
-from ..cuda_common import ACTIVATIONS, PACKS, PRODUCTS, TILES, as_operand, build, vector_width
+from ..cuda_common import ACTIVATIONS, PACK_CODE, PRODUCT_CODE, TILE_CODE, as_operand, build, vector_width
 
 TUNE = {"BLOCK_M": [128, 64], "BLOCK_N": [64, 128], "K_BYTES": [128, 64], "STAGES": [3, 2, 4], "GROUP": [8, 4, 16]}
 
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gated_mlp(
   }
 }
 """
-SOURCE = PACKS + TILES + PRODUCTS + KERNEL
+SOURCE = PACK_CODE + TILE_CODE + PRODUCT_CODE + KERNEL
 
 
 def gated_mlp(x, gate, up, gate_bias=None, up_bias=None, *, activation="silu"):

@@ -10,7 +10,7 @@ A block walks over many rows and keeps the weight and the bias. Only the part of
 import torch
 
 from ..common import SM_COUNT, as_rows
-from ..cuda_common import NORMS, PACKS, ROWS, build, dtype_of, row_block, vector_width
+from ..cuda_common import NORM_CODE, PACK_CODE, ROW_CODE, build, dtype_of, row_block, vector_width
 
 TUNE = {"PER_THREAD": [16, 8, 32], "THREADS_PER_SM": [768, 512, 1024, 2048, 32768], "WIDEST": [8192, 4096]}
 
@@ -68,12 +68,13 @@ extern "C" __global__ void __launch_bounds__(THREADS * ROWS) layernorm(
   }
 }
 """
-SOURCE = PACKS + ROWS + NORMS + KERNEL
+SOURCE = PACK_CODE + ROW_CODE + NORM_CODE + KERNEL
 
 
 def layernorm(x, weight=None, bias=None, residual=None, *, eps=1e-5, dims=1, keep_sum=False, dtype=None):
     """y over the last `dims` dimensions, or (y, h) with keep_sum."""
     out = x.new_empty(x.shape, dtype=dtype)
+    residual = None if residual is None else residual.expand_as(x)
     summed = x.new_empty(x.shape, dtype=torch.result_type(x, residual)) if keep_sum else None
     x, weight, bias, residual = (as_rows(t, dims) for t in (x, weight, bias, residual))
     vector = vector_width(x, weight, bias, residual)

@@ -8,7 +8,7 @@ be the dense one, so a linear layer passes weight.T. Float32 is multiplied exact
 """
 
 from ..common import SHARED_BYTES, as_batches, as_rows, cdiv, fill_the_gpu, tf32_allowed
-from ..cuda_common import ACTIVATIONS, PACKS, PRODUCTS, TILES, as_operand, build, vector_width
+from ..cuda_common import ACTIVATIONS, PACK_CODE, PRODUCT_CODE, TILE_CODE, as_operand, build, vector_width
 
 TUNE = {"BLOCK_M": [128, 64], "BLOCK_N": [128, 64, 256], "K_BYTES": [128, 64], "STAGES": [3, 2, 4], "GROUP": [8, 4, 16]}
 
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) matmul(
   }
 }
 """
-SOURCE = PACKS + TILES + PRODUCTS + KERNEL
+SOURCE = PACK_CODE + TILE_CODE + PRODUCT_CODE + KERNEL
 
 
 def matmul(a, b, bias=None, *, activation="none"):
@@ -68,7 +68,8 @@ def matmul(a, b, bias=None, *, activation="none"):
     kernel = build(
         SOURCE, "matmul", T=a.dtype, TENSOR_CORES=a.itemsize == 2 or tf32_allowed(a), VEC=vector_width(a, b),
         OUT_VEC=vector_width(out, bias), A_DENSE_K=a_dense_k, B_DENSE_K=b_dense_k, THREADS=256, BLOCK_M=block_m,
-        BLOCK_N=block_n, BLOCK_K=block_k, STAGES=stages, GROUP=TUNE["GROUP"][0], ACTIVATION=ACTIVATIONS.index(activation),
+        BLOCK_N=block_n, BLOCK_K=block_k, STAGES=stages, GROUP=TUNE["GROUP"][0],
+        ACTIVATION=ACTIVATIONS.index(activation),
     )  # fmt: skip
     tiles = cdiv(m, block_m) * cdiv(n, block_n)
     shared = max(stages * stage_bytes, 4 * block_m * (block_n + 4))

@@ -9,7 +9,7 @@ the GPU, the reduced dimension is split and a second launch joins the float32 pa
 import torch
 
 from ..common import SM_COUNT, around, cdiv, dense_last, power_of_two
-from ..cuda_common import PACKS, build, vector_width
+from ..cuda_common import PACK_CODE, build, vector_width
 
 TUNE = {"THREADS": [256, 128, 512], "TOGETHER": [4, 2, 8], "COLUMNS": [32, 8, 16], "BLOCKS_PER_SM": [4, 2, 8]}
 
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce(
   if (lane == 0 && index < kept) store<RESULTS>(out + (outer * gridDim.y + blockIdx.y) * kept + index, partial);
 }
 """
-SOURCE = PACKS + KERNEL
+SOURCE = PACK_CODE + KERNEL
 
 
 def reduce_middle(x, out, op, factor, split):

@@ -7,10 +7,8 @@ The tables hold one angle for each pair, or one for each value. A thread turns t
 token, so it reads their angles once. Strides are followed, so a transposed or sliced x is not copied.
 """
 
-import torch
-
-from ..common import SM_COUNT, by_token, cdiv, dense_last
-from ..cuda_common import PACKS, build, vector_width
+from ..common import SM_COUNT, by_token, cdiv, dense_last, empty_in_order
+from ..cuda_common import PACK_CODE, build, vector_width
 
 TUNE = {"THREADS": [128, 64, 256], "HEADS": [32, 4, 8, 16], "TOGETHER": [4, 2, 8]}
 
@@ -59,13 +57,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotary(
   }
 }
 """
-SOURCE = PACKS + KERNEL
+SOURCE = PACK_CODE + KERNEL
 
 
-def rotary(x, cos, sin, *, interleaved=False, dtype=None):
-    """x has up to four dimensions, and the tables broadcast over the leading ones. The result is laid out like x."""
+def rotary(x, cos, sin, *, interleaved=False, order=None, dtype=None):
+    """x has up to four dimensions, and the tables broadcast over the leading ones."""
     x = dense_last(x)
-    result = torch.empty_like(x, dtype=dtype)
+    result = empty_in_order(x, order, dtype)
     x, out, cos, sin = by_token(x, result, cos, sin)
     size_a, size_b, heads, width = x.shape
     vector = vector_width(x[..., : width // 2], out, cos, sin)

@@ -8,7 +8,7 @@ running pass, and is read again to be written.
 """
 
 from ..common import as_rows
-from ..cuda_common import PACKS, ROWS, build, row_block, vector_width
+from ..cuda_common import PACK_CODE, ROW_CODE, build, row_block, vector_width
 
 TUNE = {"PER_THREAD": [16, 8, 32], "WIDEST": [32768, 8192, 16384]}
 
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS * ROWS) softmax(
   }
 }
 """
-SOURCE = PACKS + ROWS + KERNEL
+SOURCE = PACK_CODE + ROW_CODE + KERNEL
 
 
 def softmax(x, *, scale=1.0, log=False, dtype=None):

@@ -7,11 +7,10 @@ Only the tiles on the diagonal or at the end pay for masking, and causal tiles a
 Strides are followed, so transposed or sliced q, k and v are not copied. A query that sees no key gives 0.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from ..common import SHARED_BYTES, cdiv, dense_last, power_of_two, tf32_allowed
+from ..common import SHARED_BYTES, cdiv, dense_last, empty_in_order, power_of_two, tf32_allowed
 from ..triton_common import LOWEST
 
 TUNE = {"BLOCK_M": [128, 64], "BLOCK_N": [64, 128, 32], "WARPS": [8, 4], "STAGES": [3, 2, 4]}
@@ -81,11 +80,11 @@ def attention_kernel(
     tl.store(out + batch * out_b + head * out_h + rows.to(tl.int64) * out_s + dims, acc, mask=inside)
 
 
-def attention(q, k, v, mask=None, *, causal=False, scale=None):
-    """q is [batch, heads, queries, dim], with dim up to 256; k and v may have fewer heads. y is laid out like q."""
+def attention(q, k, v, mask=None, *, causal=False, scale=None, order=None):
+    """q is [batch, heads, queries, dim], with dim up to 256; k and v may have fewer heads."""
     q, k, v = dense_last(q), dense_last(k), dense_last(v)
     (batch, heads, queries, dim), keys = q.shape, k.shape[2]
-    out = torch.empty_like(q)
+    out = empty_in_order(q, order)
     mask = None if mask is None else mask.expand(batch, heads, queries, keys)
     block_d = power_of_two(dim, 16)
     shrink = 2 if block_d * q.itemsize > 256 or q.itemsize == 4 else 1

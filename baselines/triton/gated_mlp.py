@@ -55,7 +55,7 @@ def gated_mlp(x, gate, up, gate_bias=None, up_bias=None, *, activation="silu"):
     stages = min(TUNE["STAGES"][0], SHARED_BYTES // ((block_m + 2 * block_n) * block_k * x.itemsize))
     gated_mlp_kernel[(cdiv(m, block_m) * cdiv(n, block_n),)](
         x, gate, up, as_rows(gate_bias), as_rows(up_bias), out, m, n, k, *x.stride(), *gate.stride(), *up.stride(),
-        activation, "tf32" if tf32_allowed(x) else "ieee", k % block_k == 0, block_m, block_n, block_k, TUNE["GROUP"][0],
-        num_warps=8 if block_m * block_n * shrink >= 128 * 64 else 4, num_stages=max(1, stages),
+        activation, "tf32" if tf32_allowed(x) else "ieee", k % block_k == 0, block_m, block_n, block_k,
+        TUNE["GROUP"][0], num_warps=8 if block_m * block_n * shrink >= 128 * 64 else 4, num_stages=max(1, stages),
     )  # fmt: skip
     return out

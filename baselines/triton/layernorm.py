@@ -64,6 +64,7 @@ def layernorm_kernel(
 def layernorm(x, weight=None, bias=None, residual=None, *, eps=1e-5, dims=1, keep_sum=False, dtype=None):
     """y over the last `dims` dimensions, or (y, h) with keep_sum."""
     out = x.new_empty(x.shape, dtype=dtype)
+    residual = None if residual is None else residual.expand_as(x)
     summed = x.new_empty(x.shape, dtype=torch.result_type(x, residual)) if keep_sum else None
     x, weight, bias, residual = (as_rows(t, dims) for t in (x, weight, bias, residual))
     tiles, constants = row_tile(*x.shape, TUNE["WIDEST"][0], TUNE["PER_THREAD"][0])

@@ -13,7 +13,13 @@ import triton.language as tl
 from ..common import SHARED_BYTES, as_batches, as_rows, cdiv, fill_the_gpu, tf32_allowed
 from ..triton_common import activate, grouped_tile, load_vector
 
-TUNE = {"BLOCK_M": [128, 64, 256], "BLOCK_N": [256, 128, 64], "K_BYTES": [128, 64, 256], "STAGES": [4, 3, 5], "GROUP": [8, 4, 16]}  # fmt: skip
+TUNE = {
+    "BLOCK_M": [128, 64, 256],
+    "BLOCK_N": [256, 128, 64],
+    "K_BYTES": [128, 64, 256],
+    "STAGES": [4, 3, 5],
+    "GROUP": [8, 4, 16],
+}
 
 
 @triton.jit
@@ -52,7 +58,7 @@ def matmul(a, b, bias=None, *, activation="none"):
     stages = min(TUNE["STAGES"][0], SHARED_BYTES // ((block_m + block_n) * block_k * a.itemsize))
     matmul_kernel[(batch * cdiv(m, block_m) * cdiv(n, block_n),)](
         a, b, as_rows(bias), out, m, n, k, *a.stride(), *b.stride(),
-        activation, "tf32" if tf32_allowed(a) else "ieee", k % block_k == 0, block_m, block_n, block_k, TUNE["GROUP"][0],
-        num_warps=8 if block_m * block_n * shrink >= 128 * 128 else 4, num_stages=max(1, stages),
+        activation, "tf32" if tf32_allowed(a) else "ieee", k % block_k == 0, block_m, block_n, block_k,
+        TUNE["GROUP"][0], num_warps=8 if block_m * block_n * shrink >= 128 * 128 else 4, num_stages=max(1, stages),
     )  # fmt: skip
     return out

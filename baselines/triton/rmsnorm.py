@@ -53,6 +53,7 @@ def rmsnorm_kernel(
 def rmsnorm(x, weight=None, residual=None, *, eps=1e-6, offset=0.0, dims=1, keep_sum=False, dtype=None):
     """y over the last `dims` dimensions, or (y, h) with keep_sum."""
     out = x.new_empty(x.shape, dtype=dtype)
+    residual = None if residual is None else residual.expand_as(x)
     summed = x.new_empty(x.shape, dtype=torch.result_type(x, residual)) if keep_sum else None
     x, weight, residual = (as_rows(t, dims) for t in (x, weight, residual))
     tiles, constants = row_tile(*x.shape, TUNE["WIDEST"][0], TUNE["PER_THREAD"][0])

@@ -7,11 +7,10 @@ The tables hold one angle for each pair, or one for each value. A program turns 
 token's angles are read once. Strides are followed, so a transposed or sliced x is not copied.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from ..common import by_token, cdiv, dense_last, power_of_two
+from ..common import by_token, cdiv, dense_last, empty_in_order, power_of_two
 
 TUNE = {"TILE": [4096, 1024, 2048, 8192], "PER_THREAD": [32, 16, 8]}
 
@@ -64,10 +63,10 @@ def rotary_kernel(
         tl.store(out + HALF + cols, v, mask=(head < heads) & (cols < HALF))
 
 
-def rotary(x, cos, sin, *, interleaved=False, dtype=None):
-    """x has up to four dimensions, and the tables broadcast over the leading ones. The result is laid out like x."""
+def rotary(x, cos, sin, *, interleaved=False, order=None, dtype=None):
+    """x has up to four dimensions, and the tables broadcast over the leading ones."""
     x = dense_last(x)
-    result = torch.empty_like(x, dtype=dtype)
+    result = empty_in_order(x, order, dtype)
     x, out, cos, sin = by_token(x, result, cos, sin)
     size_a, size_b, heads, width = x.shape
     pairs = power_of_two(width // 2)

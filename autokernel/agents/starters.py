@@ -1,0 +1,120 @@
+"""Offers the kernels in baselines/ to the tasks whose graphs they compute, and as examples for an LLM."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from torch import fx
+
+from autokernel.agents.starters_forward import candidate_source
+from autokernel.agents.starters_graph import ATTENTION, PRODUCTS, is_glue
+from autokernel.agents.starters_probe import Call, Prober
+from autokernel.agents.starters_products import read_attention, read_gated_mlp, read_matmul
+from autokernel.agents.starters_rows import (
+    read_cross_entropy,
+    read_layernorm,
+    read_reduce,
+    read_rmsnorm,
+    read_rotary,
+    read_softmax,
+)
+from autokernel.agents.starters_source import baseline_source, has_baseline
+from autokernel.errors import TaskError
+from autokernel.graphs.load import LoadedTask, load_task
+from autokernel.graphs.ops import op_name
+from autokernel.graphs.trace import Traced, trace_task
+from autokernel.records import Backend, Candidate, Target, Task
+
+MAX_NODES = 200  # a longer graph is a whole model, not one kernel's work
+MAX_EXAMPLES = 2
+
+# Each kernel's name, which is also its file's and its launcher's, and the reader that guesses calls of it.
+READERS = {
+    "attention": read_attention,
+    "gated_mlp": read_gated_mlp,
+    "matmul": read_matmul,
+    "cross_entropy": read_cross_entropy,
+    "rmsnorm": read_rmsnorm,
+    "layernorm": read_layernorm,
+    "softmax": read_softmax,
+    "rotary": read_rotary,
+    "reduce": read_reduce,
+}
+
+# For a task that no kernel computes whole: the ops for which each one is still the nearest example.
+_RESEMBLES = {
+    "attention": {ATTENTION},
+    "matmul": {*PRODUCTS, "einsum", "baddbmm", "conv1d", "conv2d", "conv3d", "convolution", "conv_transpose2d"},
+    "cross_entropy": {"cross_entropy_loss", "nll_loss_nd", "logsumexp", "kl_div"},
+    "layernorm": {"layer_norm", "group_norm", "instance_norm", "var", "std", "var_mean"},
+    "rmsnorm": {"rms_norm", "rsqrt", "linalg_vector_norm"},
+    "softmax": {"softmax", "log_softmax"},
+    "reduce": {"sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "prod"},
+}
+
+_Plan = dict[fx.Node, Call]  # the call that gives each node; every other node that is needed is an input or glue
+
+
+def offer(task: Task, target: Target, backend: Backend) -> list[Candidate]:
+    """A ready candidate for each baseline that computes the task. The harness has yet to judge them."""
+    kernels = [kernel for kernel in READERS if has_baseline(backend, kernel)]
+    if backend not in target.backends or not kernels or not (read := _read(task)):
+        return []
+    loaded, traced, plans = read
+    sources = {
+        kernel: candidate_source(loaded, traced, plans[kernel], kernel, backend, target)
+        for kernel in kernels
+        if kernel in plans
+    }
+    return [
+        Candidate(source=source, proposer="baseline", backend=backend, note=f"the tuned {kernel} kernel")
+        for kernel, source in sources.items()
+        if source is not None
+    ]
+
+
+def examples(task: Task, backend: Backend) -> list[str]:
+    """The sources of the baselines that are nearest to the task, each complete in itself."""
+    kernels = [kernel for kernel in READERS if has_baseline(backend, kernel)]
+    if not kernels or not (read := _read(task)):
+        return []
+    _, traced, plans = read
+    ops = {op_name(node) for node in traced.graph.graph.nodes}
+    nearest = list(plans) or [kernel for kernel, names in _RESEMBLES.items() if ops & names] or ["softmax"]
+    return [baseline_source(backend, kernel) for kernel in nearest if kernel in kernels][:MAX_EXAMPLES]
+
+
+@functools.lru_cache(maxsize=64)
+def _read(task: Task) -> tuple[LoadedTask, Traced, dict[str, _Plan]] | None:
+    try:
+        loaded = load_task(task)
+        traced = trace_task(loaded)
+    except TaskError:  # the harness reports a broken task; one that only resists tracing is left to the LLM
+        return None
+    graph = traced.graph.graph
+    if len(graph.nodes) > MAX_NODES:
+        return loaded, traced, {}
+    outputs = graph.output_node().all_input_nodes
+    prober = Prober()
+    plans = {kernel: _cover(outputs, kernel, {}, prober) for kernel in READERS}
+    return loaded, traced, {kernel: plan for kernel, plan in plans.items() if plan}
+
+
+def _cover(nodes: Iterable[fx.Node], kernel: str, plan: _Plan, prober: Prober) -> _Plan | None:
+    """`plan`, with the calls of one kernel that give `nodes`; None if they need any other arithmetic."""
+    for node in sorted(nodes, reverse=True):  # the last first, since a norm also gives the sum before it
+        if node.op == "placeholder" or node in plan:
+            continue
+        call = next(filter(prober.confirms, READERS[kernel](node)), None)
+        down_projection = kernel == "gated_mlp" and op_name(node) == "linear"
+        if call is not None:
+            wider = _cover(call.operands.values(), kernel, plan | dict.fromkeys(call.results, call), prober)
+        elif is_glue(node) or down_projection:
+            wider = _cover(node.all_input_nodes, kernel, plan, prober)
+        else:
+            return None
+        if wider is None:
+            return None
+        plan = wider
+    return plan
