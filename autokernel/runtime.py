@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import operator
 import os
 import platform
 import re
@@ -18,6 +19,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -55,15 +57,24 @@ def cuda_kernel(source: str, name: str, *, defines: Defines | None = None, flags
     It runs on torch's current stream. Pointer parameters take CUDA tensors or None; ints and floats are converted
     to the parameters' types. `shared` is the dynamic shared memory in bytes, and may exceed 48 KB.
     """
-    by_device: dict[int, Launcher] = {}
 
-    def launch(grid: int | Sequence[int], block: int | Sequence[int], *args: Any, shared: int = 0) -> None:
-        device = _current_device()
-        if device not in by_device:
-            by_device[device] = _bind_cuda(source, name, defines or {}, flags, device)
-        by_device[device](grid, block, args, shared)
+    def first_call(*args: Any) -> None:
+        nonlocal call
+        call = _bind_cuda(source, name, defines or {}, flags)
+        call(*args)
 
-    return launch
+    call: Launcher = first_call
+    return lambda grid, block, *args, shared=0: call(grid, block, args, shared)
+
+
+def torch_stream() -> Any:
+    """A context in which CuPy's own launches go to torch's current stream, as CUDA graph capture needs."""
+    import cupy
+
+    stream = torch.cuda.current_stream()
+    if hasattr(cupy.cuda.Stream, "from_external"):
+        return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream)))
+    return cupy.cuda.ExternalStream(stream.cuda_stream)  # before CuPy 14
 
 
 # Building
@@ -284,15 +295,7 @@ def _cuda_types(source: str, name: str, defines: Defines) -> list[str]:
     return types
 
 
-def _current_device() -> int:
-    return torch.cuda.current_device()
-
-
-def _current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
-def _bind_cuda(source: str, name: str, defines: Defines, flags: Sequence[str], device: int) -> Launcher:
+def _bind_cuda(source: str, name: str, defines: Defines, flags: Sequence[str]) -> Launcher:
     try:
         import cupy
         import numpy
@@ -305,31 +308,38 @@ def _bind_cuda(source: str, name: str, defines: Defines, flags: Sequence[str], d
     kernel = cupy.RawModule(code=source, options=options, name_expressions=[name]).get_function(name)
     pointers = [(index, accepted_dtypes(kind[1])) for index, kind in enumerate(types) if kind[0] == "*"]
     scalars = [(index, numpy.dtype(kind).type) for index, kind in enumerate(types) if kind in "?bBhHiIqQefd"]
+    integers = [index for index, kind in enumerate(types) if kind in "bBhHiIqQ"]
     unsettled = [index for index, kind in enumerate(types) if kind in "xE"]
-    stream_of = functools.cache(cupy.cuda.ExternalStream)
-    shared_limit = 0
+    shared_limits: dict[int, int] = {}  # by device
+    device_of = torch._C.TensorBase.get_device
+    if hasattr(cupy, "emulated"):  # autokernel's stand-in: CPU or meta tensors play the GPU's
+        current_device, current_stream = (lambda: -1), (lambda device: 0)
+    else:
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     def launch(grid: int | Sequence[int], block: int | Sequence[int], args: Sequence[Any], shared: int) -> None:
-        nonlocal shared_limit
         if len(args) != len(types):
             raise _wrong_count(name, len(types), len(args))
-        values = list(args)
+        values, device = list(args), current_device()
         for index, dtypes in pointers:
             value = args[index]
             if isinstance(value, torch.Tensor):
-                if value.dtype not in dtypes or not value.is_cuda:
-                    raise _wrong_tensor(name, index, value, dtypes, "the GPU")
+                if value.dtype not in dtypes or device_of(value) != device:
+                    raise _wrong_tensor(name, index, value, dtypes, "the current GPU")
                 values[index] = value.data_ptr()
+        for index in integers:
+            values[index] = operator.index(args[index])  # numpy would truncate a float
         for index, convert in scalars:
-            values[index] = convert(args[index])
+            values[index] = convert(values[index])
         for index in unsettled:
             if not isinstance(args[index], numpy.generic | numpy.ndarray):
                 raise TypeError(f"The type of parameter {index + 1} of {name} is unclear: pass a numpy scalar")
-        if shared > shared_limit:
-            kernel.max_dynamic_shared_size_bytes = shared_limit = shared
+        if shared > shared_limits.get(device, 0):  # kernels of one source share the limit, so it only ever rises
+            limit = max(shared, kernel.max_dynamic_shared_size_bytes)
+            kernel.max_dynamic_shared_size_bytes = shared_limits[device] = limit
         grid = (grid,) if isinstance(grid, int) else tuple(grid)
         block = (block,) if isinstance(block, int) else tuple(block)
-        if all(grid):  # an empty tensor gives an empty grid, which CUDA refuses
-            kernel(grid, block, tuple(values), shared_mem=shared, stream=stream_of(_current_stream(device)))
+        if all(grid):  # an empty tensor gives an empty grid, which CuPy would round up to one block
+            kernel(grid, block, values, shared_mem=shared, stream=SimpleNamespace(ptr=current_stream(device)))
 
     return launch

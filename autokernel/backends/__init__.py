@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autokernel.backends import pretend, triton
+from autokernel.backends import cpp, cuda, pretend, triton
 from autokernel.backends.monitor import Mode, Monitor, Seen
 from autokernel.records import Target
 
@@ -17,4 +17,6 @@ def activate(target: Target, mode: Mode) -> Monitor:
     if mode is not Mode.NATIVE:
         monitor.cleanup.enter_context(pretend.gpu("meta" if mode is Mode.COMPILE else "cpu", target))
     triton.install(target, mode, monitor)
+    cpp.install(monitor)
+    cuda.install(target, mode, monitor)
     return monitor

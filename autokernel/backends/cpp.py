@@ -1,0 +1,132 @@
+"""Counts calls of compiled code: `cpp_kernel`, a candidate's own ctypes library, and `load_inline` modules."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+
+from autokernel import runtime
+from autokernel.backends.monitor import Monitor
+from autokernel.backends.patching import on_import, patched
+from autokernel.errors import KernelCompileError, MachineError
+from autokernel.records import Backend, KernelFacts
+
+# A packed instruction with a memory source, such as `vmovups (%rdi),%ymm0`, or Arm's `ldr q0`.
+_VECTOR_LOAD = re.compile(
+    r"\s(?:v?\w+p[sd]|v?movdq\w+|vp\w+|vcvtph2ps)\s+\S*\(%(?!rip|rsp|rbp\))[^)]*\),\S*%([xyz])mm|\sld[rp]\s+(q)"
+)
+_VECTOR_BITS = {"x": 128, "y": 256, "z": 512, "q": 128}
+
+
+def install(monitor: Monitor) -> None:
+    """Hook ctypes, the runtime's builder and `torch.utils.cpp_extension`."""
+    libraries: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+    probes: list[ExitStack] = []  # holds the hooks of the current watch, if there is one
+    real_init, real_bind = ctypes.CDLL.__init__, runtime._bind_cpp
+
+    def open_library(library: Any, name: Any, *args: Any, **kwargs: Any) -> None:
+        real_init(library, name, *args, **kwargs)
+        if _is_a_candidates(name, sys._getframe(1).f_globals.get("__name__") or ""):
+            libraries[library._FuncPtr] = os.fsdecode(name)  # each library has its own class of functions
+            for probe in probes:
+                probe.enter_context(_counting(library._FuncPtr, os.fsdecode(name), monitor))
+
+    @contextmanager
+    def count_calls() -> Iterator[None]:
+        with ExitStack() as probe:
+            probes.append(probe)
+            probe.callback(probes.clear)
+            for functions, path in list(libraries.items()):
+                probe.enter_context(_counting(functions, path, monitor))
+            yield
+
+    def bind(*args: Any) -> runtime.Launcher:
+        try:
+            return real_bind(*args)
+        except runtime.BuildError as error:
+            monitor.fail(KernelCompileError(str(error)))
+        except runtime.MissingToolError as error:
+            monitor.fail(MachineError(str(error)))
+
+    def hook_extensions() -> None:
+        module = sys.modules["torch.utils.cpp_extension"]
+        hooks = {name: _counted_loader(getattr(module, name), monitor) for name in ("load", "load_inline")}
+        monitor.cleanup.enter_context(patched(module, **hooks))
+
+    monitor.cleanup.enter_context(patched(ctypes.CDLL, __init__=open_library))
+    monitor.cleanup.enter_context(patched(runtime, _bind_cpp=bind))
+    monitor.cleanup.enter_context(on_import("torch.utils.cpp_extension", hook_extensions))
+    monitor.while_watching(count_calls)
+
+
+def _is_a_candidates(name: Any, opener: str) -> bool:
+    """Whether a library was built for the candidate, rather than installed or built by autokernel for itself."""
+    path = os.fsdecode(name or "")
+    if "/" not in path or opener.startswith(("autokernel.backends", "torch.", "triton.")):
+        return False
+    installed = (sys.prefix + "/lib", sys.base_prefix + "/lib", "/usr/lib", "/lib")
+    return not os.path.abspath(path).startswith(installed) and "/site-packages/" not in path
+
+
+def _counting(functions: Any, path: str, monitor: Monitor) -> Any:
+    def call(function: Any, *args: Any) -> Any:
+        monitor.record(_facts(getattr(function, "__name__", "kernel"), path))
+        return ctypes._CFuncPtr.__call__(function, *args)  # type: ignore[attr-defined]
+
+    return patched(functions, __call__=call)
+
+
+def _counted_loader(load: Callable[..., Any], monitor: Monitor) -> Callable[..., Any]:
+    def counted(function: Callable[..., Any], path: str, on_gpu: bool) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if monitor.watching:
+                name = function.__name__
+                monitor.record(KernelFacts(name=name, backend=Backend.CUDA) if on_gpu else _facts(name, path))
+            return function(*args, **kwargs)
+
+        return call
+
+    @functools.wraps(load)
+    def load_counted(*args: Any, **kwargs: Any) -> Any:
+        try:
+            module = load(*args, **kwargs)
+        except RuntimeError as error:
+            if "Error building extension" in str(error):
+                errors = [line for line in str(error).splitlines() if re.search(r"\berror\b.*:", line)]
+                monitor.fail(KernelCompileError("\n".join(["The extension does not compile:", *errors])[:4000]))
+            raise
+        on_gpu = bool(kwargs.get("cuda_sources") or kwargs.get("with_cuda") or args[2:3] and args[2])
+        for name, function in list(getattr(module, "__dict__", {}).items()):
+            if isinstance(function, BuiltinFunctionType):
+                setattr(module, name, counted(function, module.__file__, on_gpu))
+        return module
+
+    return load_counted
+
+
+def _facts(name: str, path: str) -> KernelFacts:
+    load_bits, parallel = _read_binary(path)
+    threads = None if parallel is None else torch.get_num_threads() if parallel else 1
+    return KernelFacts(name=name, backend=Backend.CPP, load_bits=load_bits, threads=threads)
+
+
+@functools.cache
+def _read_binary(path: str) -> tuple[int | None, bool | None]:
+    """A library's widest vector load, and whether it opens an OpenMP region. None where that cannot be told."""
+    if shutil.which("objdump") is None or not os.path.isfile(path):
+        return None, None
+    listing = subprocess.run(["objdump", "-dT", "--no-show-raw-insn", path], capture_output=True, text=True).stdout
+    widths = [_VECTOR_BITS[x86 or arm] for x86, arm in _VECTOR_LOAD.findall(listing)]
+    return max(widths, default=None), bool(re.search(r"GOMP_parallel|__kmpc_fork_call", listing)) if listing else None
