@@ -1,0 +1,1 @@
+"""Writes a scheduled kernel as C++, Triton or CUDA C++."""

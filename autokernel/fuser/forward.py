@@ -1,0 +1,246 @@
+"""Writes the new `forward`: check the call, run what is left to torch, allocate, and launch."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from autokernel.errors import CannotLower
+from autokernel.fuser import ir
+from autokernel.fuser.emit.writer import Emitted, Writer
+from autokernel.fuser.ir import Buffer
+from autokernel.fuser.names import Names
+from autokernel.fuser.partition import Region, lower, partition
+from autokernel.fuser.schedule import schedule
+from autokernel.fuser.sizes import ONE, Size, python
+from autokernel.fuser.symbols import Symbols
+from autokernel.fuser.tracing import Trace
+from autokernel.fuser.values import in_memory
+from autokernel.graphs import ops
+
+# These take the same arguments as their ATen ops, and cost less to call.
+_PUBLIC = {"linear": "torch.nn.functional.linear", "matmul": "torch.matmul", "bmm": "torch.bmm", "mm": "torch.mm"}
+_GLOBALS = "self torch aten math triton tl refuse laid_out device min max len str float getattr"
+
+
+def _tuple(items: Any) -> str:
+    parts = [item if isinstance(item, str) else python(item) for item in items]
+    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+
+def refusal(conditions: list[str]) -> list[str]:
+    """Lines that raise unless every condition holds."""
+    if not conditions:
+        return []
+    if len(joined := " and ".join(conditions)) < 90:
+        return [f"if not ({joined}):", "    refuse()"]
+    return ["if not (", f"    {conditions[0]}", *(f"    and {rest}" for rest in conditions[1:]), "):", "    refuse()"]
+
+
+class Forward:
+    """`lines` is the body, `kernels` what it launches, and `formula` the fused ops in short."""
+
+    def __init__(self, trace: Trace, writer: type[Writer], taken: set[str]) -> None:
+        self.trace, self.writer = trace, writer
+        self.names = Names([*_GLOBALS.split(), *trace.signature.parameters, *taken])
+        self.symbols = Symbols(trace, self.names)
+        self.sizes = self.symbols.sizes
+        self.variables: dict[fx.Node, str] = {}
+        self.buffers: dict[fx.Node, Buffer] = {}
+        self.lines: list[str] = []
+        self.kernels: list[Emitted] = []
+        self.formula: list[str] = []
+        self.regions: list[str] = []
+        self.strides: dict[str, Size] = {}  # those read at run time
+        self._write()
+
+    def _write(self) -> None:
+        trace = self.trace
+        start = self._bind()
+        for step in partition(trace.graph, self.symbols):
+            if isinstance(step, Region):
+                self._region(step)
+            else:
+                self.lines.append(f"{self._name(step)} = {self._call(step)}")
+        results = [_Source(self._argument(leaf)) for leaf in trace.graph.output_node().args[0]]  # type: ignore[union-attr]
+        structure = pytree.tree_unflatten(results, trace.output_spec)
+        if not _is_literal(structure):
+            raise CannotLower(f"It returns a {type(structure).__name__}, and not tensors in tuples, lists or dicts.")
+        self.lines.append(f"return {structure!r}")
+
+        checks = [*trace.call_conditions, *(self._check(node) for node in trace.sources)]
+        checks += [f"{source} == {python(size)}" for source, size in self._attributes() if source not in self.bound.values()]
+        relations = [python(self.symbols.formula(guard)) for guard in trace.guards if guard is not sympy.true]
+        relations += self.sizes.conditions
+        derived = [f"{symbol} = {python(formula)}" for symbol, formula in self.sizes.derived.items()]
+        if self.bound:
+            checks.append(f"{' * '.join(map(str, self.bound))} > 0")
+        late = [text for text in relations if self.strides.keys() & set(re.findall(r"\w+", text))]
+        checks += [f"({text})" if " or " in text else text for text in dict.fromkeys(relations) if text not in late]
+        for text in late:
+            reads = [at for at, line in enumerate(self.lines) if ".stride()" in line and _share_word(line, text, self.strides)]
+            self.lines[reads[-1] + 1 : reads[-1] + 1] = refusal([text])
+        uses_device = any("device=device" in line for line in self.lines)
+        device = [f"device = {self.variables[next(iter(trace.sources))]}.device"] if uses_device else []
+        self.lines[:0] = [*start, *derived, *refusal(checks), *device]
+
+    def _attributes(self) -> list[tuple[str, Size]]:
+        return [(source, self.symbols.size(size)) for source, size in self.trace.size_attributes.items()]
+
+    def _bind(self) -> list[str]:
+        """Give the tensors that are read, and the sizes that vary, their variables."""
+        if not self.trace.sources:
+            raise CannotLower("It reads no tensor.")
+        lines: list[str] = []
+        self.bound: dict[Size, str] = {}
+        for node, source in self.trace.sources.items():
+            name = self.variables[node] = source if source.isidentifier() else self.names.new(source.replace("self.", ""))
+            if name != source:
+                lines.append(f"{name} = {source}")
+            targets = []
+            for size in self.symbols.shape(ops.value(node)):
+                is_new = size.is_Symbol and size not in self.bound and size not in self.sizes.derived
+                targets.append(str(size) if is_new else "_")
+                self.bound |= {size: name} if is_new else {}
+            if set(targets) - {"_"}:
+                lines.append(f"{_tuple(targets)[1:-1]} = {name}.shape")
+        for source, size in [*self._attributes(), *self._unread_sizes()]:
+            if size.is_Symbol and size not in self.bound and size not in self.sizes.derived:
+                self.bound[size] = source
+                lines.append(f"{size} = {source}")
+        return lines
+
+    def _unread_sizes(self) -> list[tuple[str, Size]]:
+        """The sizes of tensors that are measured, but whose elements are never read."""
+        used = {
+            symbol
+            for node in self.trace.graph.nodes
+            for size in pytree.tree_leaves((node.args, node.kwargs))
+            if isinstance(size, torch.SymInt | torch.SymFloat)
+            for symbol in size.node.expr.free_symbols
+        }.union(*(guard.free_symbols for guard in self.trace.guards))
+        return [
+            (f"{source}.shape[{dim}]", self.symbols.size(size))
+            for source, tensor in self.trace.unread.items()
+            for dim, size in enumerate(tensor.shape)
+            if isinstance(size, torch.SymInt) and size.node.expr in used
+        ]
+
+    def _check(self, node: fx.Node) -> str:
+        name, tensor = self.variables[node], ops.value(node)
+        return f"{name}.shape == {_tuple(self.symbols.shape(tensor))} and {name}.dtype is {tensor.dtype}"
+
+    def _name(self, node: fx.Node) -> str:
+        if node not in self.variables:
+            self.variables[node] = self.names.new(node.name)
+        return self.variables[node]
+
+    def _argument(self, given: Any) -> str:
+        if isinstance(given, fx.Node):
+            return self._name(given)
+        if isinstance(given, list | tuple):
+            return f"[{', '.join(map(self._argument, given))}]"
+        if isinstance(given, torch.SymInt | torch.SymFloat):
+            return python(self.symbols.size(given))
+        if isinstance(given, float) and not math.isfinite(given):
+            return f'float("{given}")'
+        return "device" if isinstance(given, torch.device) else repr(given)
+
+    def _call(self, node: fx.Node, *, short: bool = False) -> str:
+        args = [*map(self._argument, node.args), *(f"{key}={self._argument(x)}" for key, x in node.kwargs.items())]
+        if node.target is operator.getitem:
+            return f"{args[0]}[{args[1]}]"
+        if short:
+            return f"{ops.op_name(node)}({', '.join(args)})"
+        if not node.all_input_nodes and "device" not in node.kwargs:
+            args.append("device=device")
+        return f"{_PUBLIC.get(ops.op_name(node), node.target)}({', '.join(args)})"
+
+    def _input(self, node: fx.Node) -> Buffer:
+        """Make sure that a tensor is laid out as the kernel expects, and describe it."""
+        if node in self.buffers:
+            return self.buffers[node]
+        name, tensor = self.variables[node], ops.value(node)
+        shape, strides = self.symbols.shape(tensor), tuple(map(self.symbols.size, tensor.stride()))
+        if node.op != "placeholder":
+            self.lines += refusal([self._check(node)])
+        dims = [dim for dim, size in enumerate(shape) if size != 1]
+        step, dense = ONE, list(ir.dense_strides(shape))
+        for dim in sorted(dims, key=lambda dim: self.sizes.hint(strides[dim])):
+            dense[dim], step = step, (step * shape[dim]).expand()
+        if any(self.sizes.hint(strides[dim] - dense[dim]) for dim in dims):
+            strides = self._read_strides(name, shape, strides)
+        elif (strides := tuple(dense)) == ir.dense_strides(shape):
+            self.lines += [f"{name} = {name}.contiguous()"] * bool(dims)
+        else:
+            self.lines.append(f"{name} = laid_out({name}, {_tuple(strides)})")
+        self.buffers[node] = Buffer(name, tensor.dtype, shape, strides)
+        return self.buffers[node]
+
+    def _read_strides(self, name: str, shape: tuple[Size, ...], traced: tuple[Size, ...]) -> tuple[Size, ...]:
+        """A slice or an expansion has strides of its own. Only those of 0 and 1 are built into the kernel."""
+        strides, targets, checks = list(traced), ["_"] * len(shape), []
+        for dim, (size, stride) in enumerate(zip(shape, traced, strict=True)):
+            if size != 1:
+                targets[dim] = self.names.new(f"{name}_stride{dim}")
+                if stride in (0, 1):
+                    checks.append(f"({targets[dim]} == {stride} or {python(size)} == 1)")
+                else:
+                    values = self.sizes.hint(stride), self.sizes.typical(stride), self.sizes.most(stride)
+                    strides[dim] = self.strides[targets[dim]] = self.sizes.symbol(targets[dim], *values)
+        self.lines += [f"{_tuple(targets)[1:-1]} = {name}.stride()", *refusal(checks)]
+        return tuple(strides)
+
+    def _allocate(self, buffer: Buffer, like: list[Buffer]) -> str:
+        for other in like:
+            if (other.shape, other.strides, other.dtype) == (buffer.shape, buffer.strides, buffer.dtype):
+                return f"{buffer.name} = torch.empty_like({other.name})"
+        layout = f"{_tuple(buffer.shape)}, {_tuple(buffer.strides)}"
+        return f"{buffer.name} = torch.empty_strided({layout}, dtype={buffer.dtype}, device=device)"
+
+    def _region(self, region: Region) -> None:
+        values = {node: in_memory(self._input(node)) for node in region.inputs}
+        for node in region.nodes:
+            values[node] = lower(node, values.__getitem__, self.symbols)
+            self.formula.append(f"{self._name(node)} = {self._call(node, short=True)}")
+        for node in region.outputs:
+            tensor = ops.value(node)
+            strides = tuple(map(self.symbols.size, tensor.stride()))
+            self.buffers[node] = Buffer(self._name(node), tensor.dtype, self.symbols.shape(tensor), strides)
+        outputs = {self.buffers[node]: values[node] for node in region.outputs}
+        work = [node for node in region.nodes if ops.kind(node) is not ops.Kind.VIEW and ops.op_name(node)]
+        title = "_".join(list(dict.fromkeys(map(ops.op_name, work or region.outputs)))[-3:])
+        self.regions.append(title)
+        allocated: set[Buffer] = set()
+        for kernel in schedule(outputs, self.sizes, self.writer.machine, self.names):
+            self.kernels.append(self.writer(kernel, self.names.new(f"{title}_kernel"), self.sizes).emit())
+            self.lines += [self._allocate(buffer, kernel.reads) for buffer in kernel.writes if buffer not in allocated]
+            self.lines += self.kernels[-1].launch
+            allocated.update(kernel.writes)
+
+
+def _share_word(first: str, second: str, among: Any) -> bool:
+    return bool(set(re.findall(r"\w+", first)) & set(re.findall(r"\w+", second)) & set(among))
+
+
+class _Source:
+    """Text that stands in a container as itself."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _is_literal(structure: Any) -> bool:
+    if type(structure) in (tuple, list, dict):
+        return all(map(_is_literal, structure.values() if isinstance(structure, dict) else structure))
+    return isinstance(structure, _Source)

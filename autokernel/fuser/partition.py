@@ -1,0 +1,159 @@
+"""Cuts a traced task into the ops that are left to torch and the regions between them, and lowers each region."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from autokernel.errors import CannotLower
+from autokernel.fuser import ir
+from autokernel.fuser.rules import RULES, Call
+from autokernel.fuser.symbols import Symbols
+from autokernel.fuser.values import Value, in_memory
+from autokernel.graphs import ops
+
+
+@dataclass(frozen=True)
+class Region:
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+
+def lower(node: fx.Node, operand: Callable[[fx.Node], Any], symbols: Symbols) -> Any:
+    """The node's lazy value, or a sequence of them. Raises CannotLower with the end of a sentence about the op."""
+    if node.target is operator.getitem:
+        return operand(node.all_input_nodes[0])[node.args[1]]
+    name, results = ops.op_name(node), ops.tensors_of(node)
+    rule = RULES.get(f"{name}.{getattr(node.target, '_overloadname', '')}") or RULES.get(name)
+    if rule is None:
+        raise CannotLower("it is no pointwise op, reduction or view that the fuser knows")
+    for tensor in results + [tensor for source in node.all_input_nodes for tensor in ops.tensors_of(source)]:
+        if tensor.dtype not in ir.KINDS:
+            raise CannotLower(f"it works on {tensor.dtype}")
+        if 0 in map(ops.hint, tensor.shape):
+            raise CannotLower("it works on an empty tensor")
+
+    def argument(given: Any) -> Any:
+        if isinstance(given, torch.SymInt | torch.SymFloat):
+            size = symbols.size(given)
+            return size if size.free_symbols else int(size) if size.is_integer else float(size)
+        return operand(given) if isinstance(given, fx.Node) else given
+
+    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), argument)
+    call = Call(symbols.sizes, tuple(map(symbols.shape, results)), results[0].dtype)
+    try:
+        inspect.signature(rule).bind(call, *args, **kwargs)
+        lowered = rule(call, *args, **kwargs)
+    except TypeError as error:
+        raise CannotLower(f"its arguments are of a form that the fuser does not know ({error})") from error
+
+    def finish(value: Value, result: torch.Tensor) -> Value:
+        kind = ir.KINDS[result.dtype]
+        if kind is ir.Kind.INT and not ops.is_view(node):  # narrow integers wrap
+            return Value(symbols.shape(result), kind, lambda point: ir.narrow(value.at(point), result.dtype))
+        return Value(symbols.shape(result), kind, value.to(kind).at)
+
+    if isinstance(lowered, Value):
+        return finish(lowered, results[0])
+    return [finish(value, result) for value, result in zip(lowered, results, strict=True)]
+
+
+def _obstacle(node: fx.Node, symbols: Symbols) -> str | None:
+    """Why the node cannot be fused, if it cannot."""
+
+    def stand_in(source: fx.Node) -> Value:
+        shape = symbols.shape(ops.value(source))
+        return in_memory(ir.Buffer(source.name, ops.value(source).dtype, shape, ir.dense_strides(shape)))
+
+    conditions = dict(symbols.sizes.conditions)
+    try:
+        lower(node, stand_in, symbols)
+    except CannotLower as reason:
+        return reason.cause
+    finally:
+        for condition in [known for known in symbols.sizes.conditions if known not in conditions]:
+            del symbols.sizes.conditions[condition]
+    return None
+
+
+def _storage(node: fx.Node) -> int:
+    return int(ops.tensors_of(node)[0].untyped_storage()._cdata)
+
+
+def _is_free(node: fx.Node) -> bool:
+    """Whether torch and a kernel can each have the node for nothing: a view, or a tensor made of no other."""
+    return not node.all_input_nodes or _storage(node) == _storage(node.all_input_nodes[0])
+
+
+def _copy_returned_inputs(graph: fx.Graph) -> None:
+    given = {_storage(node) for node in graph.find_nodes(op="placeholder") if ops.tensors_of(node)}
+    output = graph.output_node()
+    for node in output.all_input_nodes:
+        if _storage(node) in given:
+            with graph.inserting_before(output):
+                copy = graph.call_function(torch.ops.aten.clone.default, (node,))
+            copy.meta["val"] = ops.value(node).clone()
+            output.replace_input_with(node, copy)
+
+
+def partition(graph: fx.Graph, symbols: Symbols) -> list[fx.Node | Region]:
+    """The steps of the new `forward`: ops that torch runs, and regions."""
+    _copy_returned_inputs(graph)
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    obstacles: dict[fx.Node, str] = {}
+    fused: set[fx.Node] = set()  # computed by kernels
+    stage: dict[fx.Node, int] = {}  # torch's ops of a stage run before its region
+    pending: set[fx.Node] = set()  # not in memory until the region of its stage has run
+    for node in nodes:
+        sources = node.all_input_nodes
+        is_part = node.target is operator.getitem
+        if reason := obstacles.get(sources[0]) if is_part else _obstacle(node, symbols):
+            obstacles[node] = reason
+            stage[node] = max((stage.get(source, 0) + (source in pending) for source in sources), default=0)
+            continue
+        stage[node] = max((stage.get(source, 0) for source in sources), default=0)
+        if sources[0] in fused if is_part else not _is_free(node):
+            fused.add(node)
+        if node in fused or any(source in pending and stage[source] == stage[node] for source in sources):
+            pending.add(node)
+
+    in_torch, stored = set(obstacles), set()
+    for node in reversed(graph.nodes):
+        if node in in_torch or node.op == "output":
+            stored |= fused.intersection(node.all_input_nodes)
+            in_torch |= {source for source in node.all_input_nodes if source in stage and source not in fused}
+    if not stored:
+        reasons = [f"{node.target} is left to torch: {reason}." for node, reason in obstacles.items() if ops.op_name(node)]
+        raise CannotLower(" ".join(["Nothing in it can be fused.", *list(dict.fromkeys(reasons))[:3]]))
+
+    steps: list[fx.Node | Region] = []
+    in_memory_now = {node for node in graph.nodes if node.op == "placeholder" or node in obstacles}
+    for number in range(max(stage.values()) + 2):
+        steps += [node for node in nodes if node in in_torch and stage[node] + (node in pending) == number]
+        if wanted := [node for node in nodes if node in stored and stage[node] == number]:
+            steps.append(region := _region(wanted, nodes, in_memory_now, fused))
+            in_memory_now.update(region.outputs)
+    return steps
+
+
+def _region(wanted: list[fx.Node], nodes: list[fx.Node], in_memory_now: set[fx.Node], fused: set[fx.Node]) -> Region:
+    """All that `wanted` needs. What a later region needs too is stored as well, rather than computed twice."""
+    inside = set(wanted)
+    for node in reversed(nodes):
+        if node in inside:
+            inside.update(source for source in node.all_input_nodes if source not in in_memory_now)
+
+    def needed_later(node: fx.Node) -> bool:
+        return any(user not in inside or (user not in fused and needed_later(user)) for user in node.users)
+
+    own = [node for node in nodes if node in inside]
+    inputs = dict.fromkeys(source for node in own for source in node.all_input_nodes if source not in inside)
+    tensors = [node for node in own if node in fused and isinstance(ops.value(node), torch.Tensor)]
+    return Region(own, list(inputs), [node for node in tensors if node in wanted or needed_later(node)])

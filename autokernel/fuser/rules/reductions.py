@@ -1,0 +1,227 @@
+"""Reductions, softmax and normalisations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from autokernel.errors import CannotLower
+from autokernel.fuser import ir
+from autokernel.fuser.ir import Kind
+from autokernel.fuser.rules.pointwise import differ, equal, exp, flag, log, maximum, power, rsqrt, sqrt, where
+from autokernel.fuser.rules.table import RULES, Call, rule
+from autokernel.fuser.sizes import ONE, Size, product, ratio
+from autokernel.fuser.values import Operand, Value, apply, lift, reduce, reshape
+
+Dims = int | Sequence[int] | None
+
+
+def dims_of(x: Value, dim: Dims) -> list[int]:
+    if isinstance(dim, int):
+        return [dim] if x.shape else []
+    return list(dim or range(len(x.shape))) if x.shape else []
+
+
+def count(x: Value, dim: Dims) -> Size:
+    return product(x.shape[each] for each in dims_of(x, dim))
+
+
+def total(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return reduce("sum", x, dims_of(x, dim), keepdim)
+
+
+def mean(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return total(x.to(Kind.FLOAT), dim, keepdim) / count(x, dim)
+
+
+def _plain(name: str) -> Callable[..., Value]:
+    def lower(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+        return reduce(name, x.to(ir.KINDS[call.dtype]), dims_of(x, dim), keepdim)
+
+    return lower
+
+
+RULES.update({"sum": _plain("sum"), "prod": _plain("prod")})
+RULES.update(dict.fromkeys(("amax", "max.default"), _plain("max")))
+RULES.update(dict.fromkeys(("amin", "min.default"), _plain("min")))
+
+
+@rule("mean")
+def _mean(call: Call, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return mean(x, dim, keepdim)
+
+
+@rule("any")
+def _any(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    dims = [] if dim == [] else dims_of(x, dim)
+    return reduce("peak", flag(x).to(Kind.FLOAT), dims, keepdim) > 0
+
+
+@rule("all")
+def _all(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return ~_any(call, ~flag(x), dim, keepdim)
+
+
+def _extreme(name: str, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+    """The extreme value, and the first place that holds it. NaN counts as the most extreme."""
+    dims = [x.dim(each) for each in dims_of(x, dim)]
+    strides = ir.dense_strides(tuple(x.shape[each] for each in dims))
+    place = Value(x.shape, Kind.INT, lambda point: ir.position(ir.offset((point[each] for each in dims), strides)))
+    found = equal(x, reduce(name, x, dims)) | differ(x, x)
+    return reduce(name, x, dims, keepdim), reduce("min", where(found, place, count(x, dim) - 1), dims, keepdim)
+
+
+RULES["max.dim"] = lambda call, *args: _extreme("max", *args)
+RULES["min.dim"] = lambda call, *args: _extreme("min", *args)
+RULES["argmax"] = lambda call, *args: _extreme("max", *args)[1]
+RULES["argmin"] = lambda call, *args: _extreme("min", *args)[1]
+
+
+@rule("var_mean")
+def var_mean(
+    call: Call, x: Value, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, correction: Operand = None
+) -> tuple[Value, Value]:
+    if isinstance(dim, bool):  # the overload without dimensions
+        dim, unbiased = None, dim
+    centred = x - mean(x, dim, True)
+    freedom = maximum(lift(count(x, dim)).to(Kind.FLOAT) - (int(unbiased) if correction is None else correction), 0)
+    return total(centred * centred, dim, keepdim) / freedom, mean(x, dim, keepdim)
+
+
+@rule("std_mean")
+def std_mean(call: Call, *args: Any, **options: Any) -> tuple[Value, Value]:
+    variance, average = var_mean(call, *args, **options)
+    return sqrt(variance), average
+
+
+RULES["var"] = lambda *args, **options: var_mean(*args, **options)[0]
+RULES["std"] = lambda *args, **options: std_mean(*args, **options)[0]
+
+
+@rule("linalg_vector_norm")
+def vector_norm(
+    call: Call, x: Value, order: Operand = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    order = 2 if order is None else order
+    if not isinstance(order, int | float):
+        raise CannotLower(f"its order is {order!r}")
+    if math.isinf(order):
+        return reduce("max" if order > 0 else "min", abs(x), dims_of(x, dim), keepdim)
+    if order == 0:
+        return total(differ(x, 0).to(Kind.FLOAT), dim, keepdim)
+    return power(total(x * x if order == 2 else power(abs(x), order), dim, keepdim), 1 / order)
+
+
+RULES["norm"] = vector_norm
+
+
+@rule("frobenius_norm")
+def frobenius_norm(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return vector_norm(call, x, 2, dim, keepdim)
+
+
+@rule("linalg_norm")
+def linalg_norm(
+    call: Call, x: Value, order: Operand = None, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    if order not in (None, "fro") and len(dims_of(x, dim)) > 1:
+        raise CannotLower("it is a matrix norm")
+    return vector_norm(call, x, None if order == "fro" else order, dim, keepdim)
+
+
+@rule("cosine_similarity")
+def cosine_similarity(call: Call, x: Value, y: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+    x, y = where(True, x, y), where(False, x, y)  # each at the shape of both
+    x, y = (each * (1 / maximum(vector_norm(call, each, 2, dim, True), eps)) for each in (x, y))
+    return total(x * y, dim)
+
+
+def _shifted(x: Value, dim: int) -> Value:
+    """`x` less its maximum. The sum of its exponentials is NaN wherever the maximum skipped one."""
+    x = x.to(Kind.FLOAT)
+    return x - reduce("peak", x, [dim])
+
+
+@rule("softmax _softmax special_softmax")
+def softmax(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+    grown = exp(_shifted(x, dim))
+    return grown * (1 / total(grown, dim, True))
+
+
+@rule("log_softmax _log_softmax special_log_softmax")
+def log_softmax(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+    shifted = _shifted(x, dim)
+    return shifted - log(total(exp(shifted), dim, True))
+
+
+@rule("logsumexp special_logsumexp")
+def logsumexp(call: Call, x: Value, dim: Dims, keepdim: bool = False) -> Value:
+    x = x.to(Kind.FLOAT)
+    peak = reduce("peak", x, dims_of(x, dim))
+    shift = where(equal(abs(peak), math.inf), 0, peak)
+    return reshape(log(total(exp(apply("rounded_sub", x, shift)), dim, True)) + shift, call.shape, call.sizes)
+
+
+def _standardized(x: Value, dims: Sequence[int], eps: float) -> Value:
+    centred = x - mean(x, dims, True)
+    return centred * rsqrt(mean(centred * centred, dims, True) + eps)
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def by_channel(call: Call, x: Value, values: Value | None) -> Any:
+    """One value per channel, shaped to broadcast over `x`."""
+    if values is None:
+        return None
+    return reshape(values, (product(values.shape), *[ONE] * (len(x.shape) - 2)), call.sizes)
+
+
+@rule("layer_norm")
+def layer_norm(
+    call: Call, x: Value, shape: Sequence[Size], weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: Any = 1
+) -> Value:
+    return _affine(_standardized(x, range(-len(shape), 0), eps), weight, bias)
+
+
+@rule("rms_norm")
+def rms_norm(call: Call, x: Value, shape: Sequence[Size], weight: Any = None, eps: float | None = None) -> Value:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps  # torch's default for 16-bit inputs too
+    return _affine(x * rsqrt(mean(x * x, range(-len(shape), 0), True) + eps), weight, None)
+
+
+@rule("group_norm")
+def group_norm(
+    call: Call, x: Value, groups: Size, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: Any = 1
+) -> Value:
+    groups = sympy.sympify(groups)
+    if not call.sizes.divides(groups, x.shape[1]):
+        raise CannotLower("its groups are uneven")
+    grouped = reshape(x, (x.shape[0], groups, ratio(x.shape[1], groups), *x.shape[2:]), call.sizes)
+    normal = reshape(_standardized(grouped, range(2, len(grouped.shape)), eps), x.shape, call.sizes)
+    return _affine(normal, by_channel(call, x, weight), by_channel(call, x, bias))
+
+
+def _channel_norm(with_batch: bool) -> Callable[..., Value]:
+    def lower(call: Call, x: Value, *arguments: Any) -> Value:
+        weight, bias, average, variance = (by_channel(call, x, values) for values in arguments[:4])
+        measures, _, eps = arguments[4:7]
+        if measures:
+            return _affine(_standardized(x, [0] * with_batch + list(range(2, len(x.shape))), eps), weight, bias)
+        return _affine((x - average) * _affine(rsqrt(variance + eps), weight, None), None, bias)
+
+    return lower
+
+
+RULES.update({"batch_norm": _channel_norm(with_batch=True), "instance_norm": _channel_norm(with_batch=False)})
+
+
+@rule("prelu")
+def prelu(call: Call, x: Value, weight: Value) -> Value:
+    return where(x > 0, x, x * by_channel(call, x, weight))

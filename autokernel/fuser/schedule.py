@@ -1,0 +1,201 @@
+"""Merges loop nests into kernels, and orders each kernel's work into passes over a row."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from autokernel.fuser import ir
+from autokernel.fuser.ir import Axis, Buffer, Expr, Index, Load, Reduce, Store
+from autokernel.fuser.names import Names
+from autokernel.fuser.nests import (
+    Machine,
+    Nest,
+    Settler,
+    by_stride,
+    coalesce,
+    contiguity,
+    indices,
+    loads,
+    reductions_in,
+    runs_across,
+    substitute,
+)
+from autokernel.fuser.sizes import Size, Sizes
+from autokernel.fuser.values import Point, Shape, Value, cover
+
+Axes = tuple[Axis, ...]
+_IDS_PER_SET = 100  # rows are numbered from 0, and each set of columns from the next multiple of this
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One sweep over a row's columns."""
+
+    columns: Axes
+    reductions: tuple[Reduce, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [*(reduction.body for reduction in self.reductions), *(store.value for store in self.stores)]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """For each row: the passes in order, then `stores`. A pointwise kernel has no passes; each element is a row."""
+
+    rows: Axes
+    passes: tuple[Pass, ...]
+    stores: tuple[Store, ...]
+    across: bool  # vector lanes run along the last row axis, and not along each pass's last column axis
+
+    @property
+    def all_stores(self) -> list[Store]:
+        return [*(store for each in self.passes for store in each.stores), *self.stores]
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [store.value for store in self.all_stores]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(load.buffer for load in loads(self.roots)))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(store.buffer for store in self.all_stores))
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A kernel before its passes: every store with the columns that it runs over."""
+
+    rows: Axes
+    stores: list[tuple[Axes, Store]]
+
+    @property
+    def nest(self) -> Nest:
+        return Nest(self.rows, tuple(store for _, store in self.stores))
+
+    def renamed(self, rows: Axes, new: Mapping[Axis, Index], rename: Callable[[Axes], tuple[Axes, Mapping]]) -> _Draft:
+        """The same work on other axes. `rename` gives a set of columns' new axes, and the old in terms of them."""
+
+        @functools.cache
+        def scope(columns: Axes) -> tuple[Axes, Mapping[Axis, Index], Callable[[Expr], Expr]]:
+            axes, own = rename(columns)
+            return axes, {**new, **own}, substitute({**new, **own}, bind)
+
+        @functools.cache
+        def bind(reduction: Reduce) -> Expr:
+            axes, _, change = scope(reduction.over)
+            return Reduce(reduction.name, axes, change(reduction.body))
+
+        stores = []
+        for columns, store in self.stores:
+            axes, mapping, change = scope(columns)
+            stores.append((axes, Store(store.buffer, store.index.replace(mapping), change(store.value))))
+        return _Draft(rows, stores)
+
+
+def schedule(outputs: Mapping[Buffer, Value], sizes: Sizes, machine: Machine, names: Names) -> list[Kernel]:
+    """The kernels that write `outputs`, in the order in which they must run."""
+    by_shape: dict[Shape, list[Buffer]] = {}
+    for buffer in outputs:
+        by_shape.setdefault(buffer.shape, []).append(buffer)
+
+    def stores_at(buffers: list[Buffer], point: Point) -> tuple[Store, ...]:
+        return tuple(Store(buffer, ir.offset(point, buffer.strides), outputs[buffer].at(point)) for buffer in buffers)
+
+    settler = Settler(sizes, machine, names)
+    for shape, buffers in by_shape.items():
+        for axes, stores in cover(shape, (), functools.partial(stores_at, buffers)):
+            settler.settle(Nest(axes, stores))
+    merger = _Merger(sizes)
+    for nest in sorted(settler.nests, key=lambda nest: not nest.reductions):
+        merger.add(nest)
+    return [_kernel(draft, sizes) for draft in merger.drafts]
+
+
+class _Merger:
+    """Gives equal loops equal axes, so that nests can share a kernel and the work that they have in common."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.drafts: list[_Draft] = []
+        self.column_sets: dict[tuple[Size, ...], int] = {}
+
+    def add(self, nest: Nest) -> None:
+        reductions, accesses = nest.reductions, nest.accesses
+        rows = by_stride(reductions[0].axes if reductions else nest.axes, loads(nest.roots) if reductions else accesses, self.sizes)
+        read = {load.buffer for load in loads(nest.roots)}
+        for draft in reversed(self.drafts):
+            theirs = draft.nest
+            if any(store.buffer in read for store in theirs.stores):
+                break
+            matched = _match(draft.rows, rows)
+            shares_input = any(load.buffer in read for load in loads(theirs.roots))
+            if reductions or not theirs.reductions:
+                fits = matched is not None and len(matched) == len(rows)
+            else:  # pointwise work joins a pass over a row only to save reading the row again
+                fits = matched is not None and bool(matched) and shares_input
+            if fits and matched is not None:
+                draft.stores.extend(self._on(draft.rows, matched, nest).stores)
+                return
+        own = tuple(Axis(number, axis.size) for number, axis in enumerate(rows))
+        self.drafts.append(self._on(own, rows, nest))
+
+    def _on(self, rows: Axes, matched: Sequence[Axis], nest: Nest) -> _Draft:
+        accesses = nest.accesses
+
+        def rename(columns: Axes) -> tuple[Axes, Mapping[Axis, Index]]:
+            ordered = by_stride(columns, accesses, self.sizes)
+            ordered.sort(key=lambda axis: axis == max(columns, key=lambda a: contiguity(a, accesses, self.sizes)))
+            number = self.column_sets.setdefault(tuple(axis.size for axis in ordered), len(self.column_sets) + 1)
+            axes = tuple(Axis(number * _IDS_PER_SET + place, axis.size) for place, axis in enumerate(ordered))
+            return axes, dict(zip(ordered, map(Index.of, axes), strict=True))
+
+        columns = tuple(axis for axis in nest.axes if axis not in matched)
+        draft = _Draft(rows, [(columns, store) for store in nest.stores])
+        return draft.renamed(rows, dict(zip(matched, map(Index.of, rows), strict=True)), rename)
+
+
+def _match(wanted: Iterable[Axis], offered: Sequence[Axis]) -> list[Axis] | None:
+    """For each wanted axis, another of the offered ones with its size."""
+    matched: list[Axis] = []
+    for axis in wanted:
+        options = [other for other in offered if other.size == axis.size and other not in matched]
+        if not options:
+            return None
+        matched.append(options[0])
+    return matched
+
+
+def _kernel(draft: _Draft, sizes: Sizes) -> Kernel:
+    nest = draft.nest
+    every_index = [*indices(nest.roots), *(store.index for store in nest.stores)]
+    rows, merged = coalesce(draft.rows, every_index, 0)
+    draft = draft.renamed(rows, merged, lambda axes: coalesce(axes, every_index, axes[0].id if axes else 0))
+    nest = draft.nest
+
+    @functools.cache
+    def depth(value: Expr) -> int:
+        return max(map(depth, value.operands), default=0) + isinstance(value, Reduce)
+
+    work: dict[tuple[int, Axes], list[Reduce | Store]] = {}
+    for reduction in reductions_in(nest.roots):
+        work.setdefault((depth(reduction.body), reduction.over), []).append(reduction)
+    for columns, store in draft.stores:
+        if columns:
+            work.setdefault((depth(store.value), columns), []).append(store)
+    passes = tuple(
+        Pass(columns, tuple(x for x in items if isinstance(x, Reduce)), tuple(x for x in items if isinstance(x, Store)))
+        for (_, columns), items in sorted(work.items(), key=lambda item: item[0][0])
+    )
+    accesses: list[Load | Store] = nest.accesses
+    across = bool(rows) and (not passes or runs_across(rows, (each.columns[-1] for each in passes), accesses, sizes))
+    if across:
+        lanes = max(reversed(rows), key=lambda axis: contiguity(axis, accesses, sizes))
+        rows = (*(axis for axis in rows if axis != lanes), lanes)
+    return Kernel(rows, passes, tuple(store for columns, store in draft.stores if not columns), across)

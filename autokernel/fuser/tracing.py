@@ -1,0 +1,257 @@
+"""Traces a task with symbolic sizes, and notes everything that the trace took for granted."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx, nn
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils import _pytree as pytree
+
+from autokernel.backends import pretend
+from autokernel.backends.patching import patched
+from autokernel.errors import CannotLower
+from autokernel.fuser.leaves import Leaf, Variable, arguments, attribute, bound, find_leaves, modules, weight_slots
+from autokernel.graphs import ops
+from autokernel.graphs.load import LoadedTask, describe
+from autokernel.graphs.tidy import tidy
+
+aten = torch.ops.aten
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Sizes here are in torch's own symbols."""
+
+    graph: fx.Graph  # pure, on fake tensors; its ops take sizes as SymInt arguments
+    sources: dict[fx.Node, str]  # how `forward` reaches each placeholder
+    unread: dict[str, torch.Tensor]  # by source: the tensors whose elements it never reads
+    signature: inspect.Signature  # of `forward`
+    output_spec: pytree.TreeSpec
+    variables: dict[sympy.Symbol, Variable]
+    size_attributes: dict[str, torch.SymInt]  # integers that the model holds, such as `self.width`
+    guards: list[Any]  # relations between sizes
+    call_conditions: list[str]  # Python source: what the arguments must be
+    settings: list[str]  # Python source: what the constructor must have stored
+    declares_sizes: bool
+
+
+def trace(loaded: LoadedTask) -> Trace:
+    """Trace with every size that can vary left open or, if the task's code does not allow that, with none."""
+    try:
+        return _Tracer(loaded, varying=True).run()
+    except _Untraceable:
+        pass
+    try:
+        return _Tracer(loaded, varying=False).run()
+    except _Untraceable as failure:
+        raise CannotLower(f"It cannot be traced: {failure}") from failure
+
+
+class _Untraceable(Exception):
+    pass
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
+
+
+def _equals(source: str, value: object) -> str:
+    if value is None or isinstance(value, bool | torch.dtype):
+        return f"{source} is {value}"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'str({source}) == "{value}"'
+    if not _is_plain(value):
+        raise CannotLower(f"The argument {source} is a {type(value).__name__}.")
+    return f"{source} == {value!r}"
+
+
+class _Tracer:
+    def __init__(self, loaded: LoadedTask, *, varying: bool) -> None:
+        with pretend.gpu("meta"):
+            self.model, self.inputs, self.leaves = find_leaves(loaded, varying=varying)
+        self.declares_sizes = hasattr(loaded.module, "SIZES")
+        self.open_attributes = varying and not self.declares_sizes
+        self.env = ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.symbols: dict[object, torch.SymInt] = {}
+        self.variables: dict[sympy.Symbol, Variable] = {}
+        self.size_attributes: dict[str, torch.SymInt] = {}
+        self.settings: dict[str, None] = {}
+        self.call_conditions: dict[str, None] = {}
+        self.branches: list[Any] = []
+
+    def size(self, size: int | Variable) -> Any:
+        if isinstance(size, int):
+            return size
+        if size.key not in self.symbols:
+            source = ConstantSource(f"size{len(self.symbols)}")
+            symbol = self.env.create_symbol(size.traced, source, DimDynamic.DYNAMIC)
+            self.variables[symbol] = size
+            self.symbols[size.key] = self.env.create_symintnode(symbol, hint=size.traced)  # type: ignore[assignment]
+        return self.symbols[size.key]
+
+    def fake(self, leaf: Leaf) -> torch.Tensor:
+        """A tensor with the example's order in memory, and with gaps and repeats where the example has them."""
+        example, shape = leaf.example, [self.size(size) for size in leaf.shape]
+        order = list(range(example.ndim))[::-1]
+        if not example.is_contiguous():
+            order.sort(key=example.stride)
+        strides, step, expected = [0] * example.ndim, 1, 1
+        for dim in order:
+            if example.shape[dim] == 1:
+                strides[dim] = step
+            elif example.stride(dim):
+                strides[dim] = step if example.stride(dim) == expected else 2 * step
+                step, expected = strides[dim] * shape[dim], example.stride(dim) * example.shape[dim]
+        with self.mode:
+            return torch.empty_strided(shape, strides, dtype=example.dtype, device="cpu")
+
+    def attributes(self) -> dict[str, torch.SymInt]:
+        """Integers on the model that may be sizes. A task that is shrunk is built with other ones."""
+        found = {}
+        for owner, module in modules(self.model) if self.open_attributes else ():
+            for name, held in vars(module).items():
+                if name == "normalized_shape" or not type(module).__module__.startswith("torch."):
+                    for path, size in pytree.tree_flatten_with_path(held)[0] if _is_plain(held) else ():
+                        source = attribute(owner, name) + pytree.keystr(path)
+                        if type(size) is int and size > 1:
+                            found[source] = self.size(Variable(source, name, size, size, size))
+        return found
+
+    def watch(self, owner: str, module: nn.Module, sizes: dict[str, torch.SymInt]) -> None:
+        """Make `module` report which of its plain attributes are read, and give sizes as symbols."""
+        plain = {name for name, held in vars(module).items() if _is_plain(held) and not name.startswith("_is_")}
+
+        def leaf_of(source: str, held: Any) -> Any:
+            if source in sizes:
+                return self.size_attributes.setdefault(source, sizes[source])
+            self.settings[_equals(source, held)] = None
+            return held
+
+        def read(instance: nn.Module, name: str) -> Any:
+            held = object.__getattribute__(instance, name)
+            if name not in plain:
+                return held
+            source = attribute(owner, name)
+            if name == "training":
+                self.call_conditions["not self.training"] = None
+                return held
+            if not any(key.startswith(f"{source}[") for key in sizes):
+                return leaf_of(source, held)
+            self.settings[f"len({source}) == {len(held)}"] = None
+            return pytree.tree_map_with_path(lambda path, part: leaf_of(source + pytree.keystr(path), part), held)
+
+        if isinstance(module, nn.Sequential | nn.ModuleList):
+            self.settings[f"len({owner}) == {len(module)}"] = None
+        module.__class__ = type(type(module).__name__, (type(module),), {"__getattribute__": read})
+
+    @contextmanager
+    def noting_branches(self) -> Iterator[None]:
+        """Torch assumes that no size is 1, and would take the task's own `if n == 1` silently."""
+        decide = torch.SymBool.__bool__
+
+        def noted(question: torch.SymBool) -> bool:
+            answer, frame = decide(question), inspect.currentframe()
+            assert frame is not None and frame.f_back is not None
+            if not frame.f_back.f_globals.get("__name__", "").startswith("torch."):
+                self.branches.append(question.node.expr if answer else sympy.Not(question.node.expr))
+            return answer
+
+        with patched(torch.SymBool, __bool__=noted):
+            yield
+
+    def run(self) -> Trace:
+        model, call, specs = self.model, bound(self.model, self.inputs), []
+        given = arguments(model, self.inputs)
+        self.call_conditions |= {_equals(*pair): None for pair in given if not isinstance(pair[1], torch.Tensor)}
+        containers = {name: held for name, held in call.arguments.items() if isinstance(held, list | tuple | dict)}
+        self.call_conditions |= {f"len({name}) == {len(held)}": None for name, held in containers.items()}
+        fakes, attributes = [self.fake(leaf) for leaf in self.leaves], self.attributes()
+        sources = [leaf.source for leaf in self.leaves] + list(attributes)
+
+        def forward(*values: Any) -> list[Any]:
+            by_source = dict(zip(sources, values, strict=True))
+            for source, holder, name in list(weight_slots(model)):
+                holder[name] = by_source[source]
+            for owner, module in list(modules(model)):
+                self.watch(owner, module, {source: by_source[source] for source in attributes})
+            layout = pytree.tree_structure(call.arguments)
+            call.arguments = pytree.tree_unflatten([by_source.get(source, leaf) for source, leaf in given], layout)
+            results, spec = pytree.tree_flatten(model(*call.args, **call.kwargs))
+            specs.append(spec)
+            return results
+
+        try:
+            with pretend.gpu("cpu"), torch.no_grad(), self.mode, self.noting_branches():
+                module = make_fx(forward, pre_dispatch=True, tracing_mode="symbolic")(*fakes, *attributes.values())
+            placeholders = dict(zip(module.graph.find_nodes(op="placeholder"), sources, strict=True))
+            with self.mode:
+                _simplify(module)
+        except CannotLower:
+            raise
+        except Exception as failure:  # the task's own code runs here
+            raise _Untraceable(describe(failure)) from failure
+        guards = [guard.expr for guard in self.env.guards if not _only_excludes_one(guard.expr)]
+        return Trace(
+            module.graph,
+            {node: source for node, source in placeholders.items() if node.users},
+            {source: ops.value(node) for node, source in placeholders.items() if ops.tensors_of(node) and not node.users},
+            call.signature,
+            specs[-1],
+            self.variables,
+            self.size_attributes,
+            [self.env.replace(guard) for guard in guards + self.branches],
+            list(self.call_conditions),
+            list(self.settings),
+            self.declares_sizes,
+        )
+
+
+def _only_excludes_one(guard: Any) -> bool:
+    """Torch's ops ask whether a size is 0 or 1 to choose strides or a fast path. The values do not depend on it."""
+    if isinstance(guard, sympy.Ne):
+        return guard.rhs in (0, 1) or guard.lhs in (0, 1)
+    return isinstance(guard, sympy.And | sympy.Or) and any(map(_only_excludes_one, guard.args))
+
+
+def _simplify(module: fx.GraphModule) -> None:
+    """Leave a pure graph of tensor ops."""
+    graph = module.graph
+
+    def inlined(node: fx.Node) -> Any:
+        return ops.value(node) if isinstance(ops.value(node), (*_SYMBOLIC, int, float)) else node
+
+    for node in list(graph.nodes):
+        node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), inlined)
+        if node.op == "get_attr":
+            constant = getattr(module, node.target)
+            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+                if not isinstance(constant, torch.Tensor) or constant.numel() != 1 or constant.is_meta:
+                    raise CannotLower("It reads a tensor that is neither an argument nor held by the model.")
+                node.args = (list(constant.shape), constant.item())
+            node.op, node.target, node.kwargs = "call_function", aten.full.default, {"dtype": constant.dtype}
+            node.meta["val"] = torch.empty(constant.shape, dtype=constant.dtype)
+        elif ops.op_name(node) in ("detach_", "lift_fresh_copy"):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and not ops.mutates(node):
+            if "autocast" in str(node.target):
+                raise CannotLower("It switches autocast.")
+            graph.erase_node(node)
+    tidy(module)
+    for node in graph.nodes:
+        if node.op == "call_function" and ops.kind(node) is ops.Kind.BARRIER:
+            raise CannotLower(f"{node.target} writes to a tensor that others see, is random, or is no tensor op.")
