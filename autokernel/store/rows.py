@@ -83,7 +83,7 @@ class Outcome(StrEnum):
     BAD_EDIT = "bad_edit"
     DUPLICATE = "duplicate"
     FAILED = "failed"  # the service gave an error, even after the retries
-    LOST = "lost"  # the run stopped while the call was in flight
+    LOST = "lost"  # the run stopped before a reply came; resuming asks again
 
 
 class Call(Record):

@@ -1,0 +1,89 @@
+"""A task's MAP-Elites archive: the best right kernel of each kind, with the kind read from what it compiled to."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import random
+from typing import NamedTuple
+
+from autokernel.records import Verdict
+from autokernel.store import Attempt
+
+ELITE_SHARE = 0.7  # of the parents are drawn by score, and the rest evenly
+BAND = 1.1  # kernels whose scores differ by less than this factor teach nothing side by side
+
+
+class Cell(NamedTuple):
+    load_width: int
+    shared_memory: int
+    tensor_cores: bool
+    launches: int
+
+
+def cell(verdict: Verdict) -> Cell:
+    kernels = verdict.kernels
+    return Cell(
+        load_width=bisect.bisect_left((32, 64, 128, 256), max((facts.load_bits or 0 for facts in kernels), default=0)),
+        shared_memory=bisect.bisect_left(
+            (0, 4096, 49152), max((facts.shared_bytes or 0 for facts in kernels), default=0)
+        ),
+        tensor_cores=any(facts.tensor_cores for facts in kernels),
+        launches=min(sum(facts.launches for facts in kernels), 3),
+    )
+
+
+def spills(verdict: Verdict) -> int:
+    return sum(facts.spill_bytes or 0 for facts in verdict.kernels)
+
+
+def score(attempt: Attempt | None) -> float:
+    """The speedup over the faster baseline; 0 for a wrong candidate. Without times, a rank by compile facts."""
+    verdict = attempt and attempt.latest
+    if not verdict or not verdict.ok:
+        return 0.0
+    if verdict.speedup.headline is not None:
+        return verdict.speedup.headline
+    if not verdict.custom_kernels:
+        return 0.1
+    kind = cell(verdict)
+    merits = 0.8 * (not spills(verdict)) + 0.4 * kind.tensor_cores + 0.1 * min(kind.load_width, 2)
+    return (1 + merits) * (0.8 if verdict.exact_shapes_only else 1)
+
+
+class Archive:
+    def __init__(self) -> None:
+        self.cells: dict[Cell, Attempt] = {}
+
+    def add(self, attempt: Attempt) -> None:
+        """A second verdict on a candidate replaces its first."""
+        self.cells = {kind: elite for kind, elite in self.cells.items() if elite.id != attempt.id}
+        if attempt.latest and attempt.latest.ok:
+            kind = cell(attempt.latest)
+            if score(attempt) > score(self.cells.get(kind)):
+                self.cells[kind] = attempt
+
+    def elites(self) -> list[Attempt]:
+        """The best first."""
+        return sorted(self.cells.values(), key=score, reverse=True)
+
+    def parent(self, rng: random.Random) -> Attempt:
+        elites = self.elites()
+        if rng.random() > ELITE_SHARE:
+            return rng.choice(elites)
+        return rng.choices(elites, [math.exp(8 * (score(elite) / score(elites[0]) - 1)) for elite in elites])[0]
+
+
+def rival(parent: Attempt, others: list[Attempt], rng: random.Random) -> Attempt | None:
+    """A right kernel from another speed band, whose structure differs from the parent's."""
+    own = score(parent)
+    rivals = [
+        other
+        for other in others
+        if score(other) and max(score(other), own) > BAND * min(score(other), own) and _base(other) != _base(parent)
+    ]
+    return rng.choice(rivals) if rivals else None
+
+
+def _base(attempt: Attempt) -> int | None:
+    return attempt.parent_id if attempt.candidate.proposer == "tuner" else attempt.id

@@ -1,0 +1,46 @@
+"""Learns which of a few choices gives the most gain for its cost (UCB1 on the ratio)."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+EXPLORATION = 0.7
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+@dataclass
+class Arm:
+    pulls: int = 0  # those still in flight included, so that parallel calls spread out
+    gain: float = 0.0
+    cost: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return self.gain / max(self.cost, 1e-9)
+
+
+class Bandit(Generic[Name]):
+    def __init__(self, learns: bool = True) -> None:
+        """One that does not learn takes the choices in turn."""
+        self.learns = learns
+        self.arms: defaultdict[Name, Arm] = defaultdict(Arm)
+
+    def choose(self, names: Sequence[Name]) -> Name:
+        arms = [self.arms[name] for name in names]
+        if not self.learns or not all(arm.pulls for arm in arms):
+            return min(names, key=lambda name: self.arms[name].pulls)
+        top = max(arm.rate for arm in arms) or 1.0
+        log_pulls = math.log(sum(arm.pulls for arm in arms))
+        hopes = [arm.rate / top + EXPLORATION * math.sqrt(log_pulls / arm.pulls) for arm in arms]
+        return names[hopes.index(max(hopes))]
+
+    def record(self, name: Name, *, pulls: int = 0, gain: float = 0.0, cost: float = 0.0) -> None:
+        arm = self.arms[name]
+        arm.pulls += pulls
+        arm.gain += gain
+        arm.cost += cost

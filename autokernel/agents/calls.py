@@ -1,0 +1,104 @@
+"""LLM calls in flight. Each has a thread, which stores the reply as soon as it has it."""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+import time
+from collections import deque
+
+from autokernel.agents.ledger import COST, Ledger
+from autokernel.agents.llm import Llm
+from autokernel.errors import ServiceError
+from autokernel.store import Call, Exchange, Outcome, Reply, Run
+
+GRACE_SECONDS = 1.0  # for calls to stop their commands and store what they cost
+
+
+class Calls:
+    def __init__(self, run: Run, llms: list[Llm], ledger: Ledger) -> None:
+        self.run, self.ledger = run, ledger
+        self.llms = {llm.name: llm for llm in llms}
+        self.waiting: deque[Call] = deque()  # for money that the calls in flight have reserved
+        self.answered: deque[Exchange] = deque()
+        self.closed = not llms  # the budget allows no more calls
+        self._threads: dict[int, threading.Thread] = {}
+        self._inbox: queue.SimpleQueue[Exchange | Exception] = queue.SimpleQueue()
+        self._stop = threading.Event()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._threads)
+
+    def start_waiting(self) -> tuple[list[Call], list[Call]]:
+        """Start the waiting calls that the budget allows. Returns those started, and those that it never will allow."""
+        started, dropped = [], []
+        while self.waiting:
+            call = self.waiting[0]
+            if self.closed or not self._has_room(call):
+                dropped.append(call)
+            elif (dollars := self._allowance(call)) is not None:
+                self._start(call, dollars)
+                started.append(call)
+            elif self._threads:
+                break
+            else:
+                self.closed = not self.ledger.allow(False, COST)
+                dropped.append(call)
+            self.waiting.popleft()
+        return started, dropped
+
+    def collect(self, seconds: float = 0.0) -> None:
+        """Move replies to `answered`, waiting up to `seconds` for the first. Raises what a call raised."""
+        while True:
+            try:
+                arrived = self._inbox.get(timeout=max(seconds, 0.0))
+            except queue.Empty:
+                return
+            if isinstance(arrived, Exception):
+                raise arrived
+            del self._threads[arrived.id]
+            self.ledger.call_ended(arrived.id, arrived.reply)
+            self.answered.append(arrived)
+            seconds = 0.0
+
+    def close(self) -> None:
+        self._stop.set()
+        deadline = time.monotonic() + GRACE_SECONDS
+        for thread in self._threads.values():
+            if thread.is_alive():
+                thread.join(max(deadline - time.monotonic(), 0.0))
+
+    def _has_room(self, call: Call) -> bool:
+        self.closed = not self.ledger.has_time("call", "check", "confirm")
+        return not self.closed and (not call.role.writes_code or self.ledger.has_attempt(kept_back=True))
+
+    def _allowance(self, call: Call) -> float | None:
+        """What a call may spend. The last one of a run gets a shorter reply rather than none."""
+        llm, left = self.llms[call.model], self.ledger.dollars_left()
+        if left == math.inf:
+            return left
+        most = llm.most_cost(call.system, call.prompt) or 0.0
+        if most <= left:
+            return most
+        return left if not self._threads and llm.affordable_tokens(call.system, call.prompt, left) else None
+
+    def _start(self, call: Call, dollars: float) -> None:
+        llm = self.llms[call.model]
+        most = llm.most_cost(call.system, call.prompt)
+        exchange = self.run.begin_exchange(call, most and min(most, dollars))
+        self.ledger.call_began(exchange.id, call.role, exchange.reply.cost or 0.0)
+        self._threads[exchange.id] = threading.Thread(target=self._ask, args=(llm, exchange, dollars), daemon=True)
+        self._threads[exchange.id].start()
+
+    def _ask(self, llm: Llm, exchange: Exchange, dollars: float) -> None:
+        try:
+            try:
+                reply = llm.ask(exchange.call.system, exchange.call.prompt, self._stop, dollars)
+            except ServiceError as error:
+                self.run.add_reply(exchange, Reply(outcome=Outcome.LOST, detail=error.cause, cost=0.0))
+                raise
+            self._inbox.put(self.run.add_reply(exchange, reply))
+        except Exception as error:  # raised again on the search's own thread
+            self._inbox.put(error)

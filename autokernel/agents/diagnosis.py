@@ -1,0 +1,66 @@
+"""Puts a verdict into words for an LLM: what limits the kernel, and only the facts that bear on that."""
+
+from __future__ import annotations
+
+from autokernel.hardware import nsight
+from autokernel.records import Bound, KernelFacts, Verdict
+from autokernel.store import Attempt
+
+_FACTS: dict[nsight.Bottleneck, tuple[str, ...]] = {
+    "compute": ("tensor_cores", "registers", "spill_bytes", "shared_bytes", "occupancy"),
+    "bandwidth": ("load_bits", "spill_bytes", "bytes_read", "bytes_written"),
+    "latency": ("grid", "threads", "occupancy", "registers", "spill_bytes", "shared_bytes"),
+}
+_WORDS = {
+    "load_bits": "widest load in bits",
+    "bytes_read": "bytes read at the emulated size",
+    "bytes_written": "bytes written at the emulated size",
+}
+
+
+def bottleneck(verdict: Verdict | None, bound: Bound | None) -> nsight.Bottleneck:
+    """By Nsight Compute where it ran. Otherwise a kernel far from its bound is waiting, by the same threshold."""
+    if verdict and (profiled := nsight.bottleneck(verdict.metrics)):
+        return profiled
+    if bound is None or (verdict and verdict.time_ms and 100 * bound.bound_ms / verdict.time_ms < nsight.BUSY_PERCENT):
+        return "latency"
+    return "compute" if bound.limited_by == "compute" else "bandwidth"
+
+
+def diagnose(verdict: Verdict, bound: Bound | None) -> list[str]:
+    kind = bottleneck(verdict, bound)
+    lines = nsight.describe(verdict.metrics)
+    if bound and verdict.time_ms:
+        seconds = verdict.time_ms / 1e3
+        rates = {
+            "compute": f"{bound.flops / seconds / 1e9:,.0f} GFLOP/s",
+            "bandwidth": f"{bound.bytes / seconds / 1e9:,.0f} GB/s of unavoidable traffic",
+            "latency": "too little for the bound's arithmetic or traffic to be the limit",
+        }
+        lines.append(f"{kind}-bound, at {bound.bound_ms / verdict.time_ms:.0%} of the speed of light: {rates[kind]}")
+    lines += [_kernel_line(facts, kind) for facts in verdict.kernels[:8]] or ["it launches no custom kernel"]
+    if verdict.exact_shapes_only:
+        lines.append("it was not shown to be right at the task's other sizes, so it is used for the timed sizes alone")
+    return [*lines, *(f"warning: {warning[:300]}" for warning in verdict.warnings[:4])]
+
+
+def result(verdict: Verdict) -> str:
+    if not verdict.ok:
+        return f"{verdict.status}: {' '.join((verdict.reason or '').split())[:200]}"
+    if verdict.time_ms is None or verdict.speedup.headline is None:
+        return "right, but not timed"
+    return f"{verdict.time_ms:.4g} ms, {verdict.speedup.headline:.2f}x the speed of the faster baseline"
+
+
+def one_line(attempt: Attempt) -> str:
+    what = attempt.candidate.note or f"a kernel from the {attempt.candidate.proposer}"
+    return f"{what} -> {result(attempt.latest) if attempt.latest else 'not checked'}"
+
+
+def _kernel_line(facts: KernelFacts, kind: nsight.Bottleneck) -> str:
+    known = [(name, value) for name in ("launches", *_FACTS[kind]) if (value := getattr(facts, name)) is not None]
+    shown = (
+        f"{_WORDS.get(name, name.replace('_', ' '))} {round(value, 2) if isinstance(value, float) else value}"
+        for name, value in known
+    )
+    return f"kernel {facts.name}: {', '.join(shown)}"

@@ -1,0 +1,53 @@
+"""What tokens cost. An unknown price is None, never zero."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from autokernel.agents.settings import Price
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input: int  # the cached and the newly cached ones included
+    output: int
+    cached: int = 0
+    cache_write: int = 0
+
+
+class Tariff(Protocol):
+    def __call__(self, tokens: Tokens) -> float:
+        """The cost in US dollars."""
+
+
+def given_tariff(price: Price) -> Tariff:
+    cached_price = price.input if price.cached_input is None else price.cached_input
+
+    def cost(tokens: Tokens) -> float:
+        new = tokens.input - tokens.cached
+        return (new * price.input + tokens.cached * cached_price + tokens.output * price.output) / 1e6
+
+    return cost
+
+
+def listed_tariff(vendor: str, model: str, url: str | None) -> Tariff | None:
+    """The price at the URL's provider, or else at the vendor whose API it speaks, from genai-prices' bundled list."""
+    from genai_prices import Usage, calc_price
+
+    def listed(**provider: str) -> Tariff | None:
+        def cost(tokens: Tokens) -> float:
+            usage = Usage(
+                input_tokens=tokens.input,
+                output_tokens=tokens.output,
+                cache_read_tokens=tokens.cached,
+                cache_write_tokens=tokens.cache_write,
+            )
+            return float(calc_price(usage, model, **provider).total_price)  # type: ignore[call-overload]
+
+        try:
+            return cost if cost(Tokens(1000, 1000)) > 0 else None  # some models are listed with no price
+        except LookupError:
+            return None
+
+    return (listed(provider_api_url=url) if url else None) or listed(provider_id=vendor)

@@ -1,0 +1,102 @@
+"""Reads `--llm` values, and finds what is wrong with them before any work is done. Makes no call."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from autokernel.agents.llm.client import Llm
+from autokernel.agents.llm.command import Command
+from autokernel.agents.llm.prices import given_tariff, listed_tariff
+from autokernel.agents.llm.transport import Service, Transport
+from autokernel.agents.settings import Budget, SearchSettings
+from autokernel.errors import InputError
+
+_FORMS = "Use anthropic:MODEL, openai:MODEL, either with @http://HOST/v1 for a compatible server, or command:CMD."
+_SHELL_WORDS = {"cd", "exec", "export", "for", "if", "set", "source", ".", "while"}
+
+
+def connect(settings: SearchSettings, budget: Budget) -> list[Llm]:
+    """The models that the settings name. Raises InputError for a bad value, a missing key or a missing price."""
+    llms: list[Llm] = []
+    for spec in dict.fromkeys(settings.llm):
+        vendor, _, rest = spec.partition(":")
+        transport: Transport
+        if vendor == "command":
+            model, service, transport = _program(rest), None, Command(rest)
+        elif vendor in ("anthropic", "openai"):
+            service = _service(vendor, rest)
+            model, transport = service.model, _transport(vendor, service)
+        else:
+            raise InputError(f"--llm {spec!r} names no known service.", _FORMS)
+        name = f"{vendor}:{model}"
+        if price := settings.prices.get(name) or settings.prices.get(model):
+            tariff = given_tariff(price)
+        else:
+            tariff = listed_tariff(vendor, model, service.url) if service else None  # type: ignore[assignment]
+        if tariff is None and budget.max_cost is not None:
+            raise InputError(
+                f"--max-cost needs the price of {name}, which is not known.",
+                f"Give it in dollars per million tokens: --price {model}=INPUT,OUTPUT (0,0 if it is free).",
+            )
+        twins = sum(llm.name.partition("#")[0] == name for llm in llms)
+        llms.append(Llm(f"{name}#{twins + 1}" if twins else name, transport, tariff, settings))
+    return llms
+
+
+def _program(line: str) -> str:
+    try:
+        words = [word for word in shlex.split(line) if not re.match(r"\w+=", word)]
+    except ValueError as error:
+        raise InputError(f"The --llm command cannot be read: {error}.", "Write it as you would in a shell.") from None
+    if not words:
+        raise InputError("--llm command: has no command.", _FORMS)
+    plain = re.fullmatch(r"[\w./+-]+", words[0]) and words[0] not in _SHELL_WORDS and not line.startswith("PATH=")
+    if plain and not shutil.which(words[0]):
+        raise InputError(f"The --llm command {words[0]!r} was not found.", "Put it on PATH, or give its full path.")
+    return Path(words[0]).name or "sh"
+
+
+def _service(vendor: str, text: str) -> Service:
+    match = re.fullmatch(r"([^@\s]+)(?:@(https?://\S+))?", text)
+    if match is None:
+        raise InputError(f"--llm {vendor}: needs a model's name, and any URL must start with http(s)://.", _FORMS)
+    model, url = match.groups()
+    variable = f"{vendor.upper()}_API_KEY"
+    if url:
+        _check_url(url)
+        variable = "AUTOKERNEL_API_KEY" if os.environ.get("AUTOKERNEL_API_KEY") else variable
+    key = os.environ.get(variable, "").strip()
+    if not key and not url:
+        raise InputError(f"--llm {vendor}:{model} needs a key.", f"Set {variable}.")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{variable} has characters that no key has.", "Set it again, to the key alone.")
+    return Service(model, url, variable, key or "none")
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        if not parts.hostname or parts.port == 0:
+            raise ValueError("it needs a host")
+    except ValueError as error:
+        raise InputError(f"The URL in --llm cannot be read: {error}.", _FORMS) from None
+    if parts.username or parts.password or parts.query:
+        raise InputError(
+            "The URL in --llm is stored with the run, so it may hold no credentials or query.",
+            "Put the key in AUTOKERNEL_API_KEY.",
+        )
+
+
+def _transport(vendor: str, service: Service) -> Transport:
+    if vendor == "anthropic":
+        from autokernel.agents.llm.messages import Messages
+
+        return Messages(service)
+    from autokernel.agents.llm.completions import ChatCompletions, Responses
+
+    return ChatCompletions(service) if service.url else Responses(service)

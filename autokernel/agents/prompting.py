@@ -1,0 +1,156 @@
+"""Fills the templates in `prompts/`, leaving out the least useful sections until the result fits the model."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+import jinja2
+
+from autokernel.agents import diagnosis
+from autokernel.agents.archive import score
+from autokernel.agents.llm import Llm
+from autokernel.agents.state import Context, TaskState
+from autokernel.errors import TaskError
+from autokernel.hardware import cpu
+from autokernel.records import Backend, Candidate, Task
+from autokernel.store import Attempt, Call, Exchange, Outcome, Role
+
+OPTIONAL = ("reference", "tensors", "guide", "tried", "playbook", "rival", "lessons", "examples")  # the last goes first
+SHOWN_TENSORS = 40
+_AGAIN = "\n\n# Your last reply could not be used\n\n"
+_CPU_FLAGS = ("avx2", "fma", "f16c", "avx512", "avx_vnni", "amx", "asimd", "sve", "bf16", "i8mm")
+
+
+class Strategy(StrEnum):
+    WRITE = "write"  # a new design
+    REFINE = "refine"  # one change to a parent, chosen by the coder
+    PLAN = "plan"  # one change to a parent, chosen by the planner
+    CONTRAST = "contrast"  # from why one kernel beats another
+    PORT = "port"  # the user's kernel, in this backend
+    TEACH = "teach"
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What one call is about."""
+
+    role: Role
+    strategy: Strategy
+    parent: Attempt | None = None
+    rival: Attempt | None = None
+    port: Candidate | None = None
+    plan: str = ""
+    lessons: str = ""
+    lesson_id: int | None = None
+    results: tuple[str, ...] = ()  # for the teacher
+
+
+class Prompts:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).parent / "prompts"),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+        )
+        self.templates.filters |= {"result": diagnosis.result, "one_line": diagnosis.one_line}
+        self.templates.globals |= {
+            "target": context.run.target,
+            "backend": context.backend,
+            "precision": context.settings.precision,
+            "diagnose": diagnosis.diagnose,
+            "cpu": _describe_cpu,
+        }
+
+    def call(self, llm: Llm, state: TaskState, brief: Brief, *, repair: int = 0) -> Call | None:
+        """None if even the shortest form does not fit the model's context window."""
+        parent, task = brief.parent, state.job.task
+        shown = {attempt.id for attempt in (parent, brief.rival) if attempt}
+        wants_examples = self.context.settings.starters and brief.role is Role.CODER and not score(parent)
+        values = {
+            "brief": brief,
+            "state": state,
+            "bound": state.job.bound,
+            "tensors": describe_tensors(task),
+            "tried": [attempt for attempt in state.recent if attempt.id not in shown],
+            "bottleneck": diagnosis.bottleneck(parent.latest if parent else None, state.job.bound),
+            "examples": _examples(task, self.context.backend) if wants_examples else [],
+        }
+        for count in range(len(OPTIONAL), -1, -1):
+            system = self.templates.get_template("system.md").render(show=OPTIONAL[:count])
+            prompt = self.templates.get_template(f"{brief.role}.md").render(values, show=OPTIONAL[:count])
+            if llm.fits(system, prompt):
+                return Call(
+                    task_id=state.id,
+                    model=llm.name,
+                    role=brief.role,
+                    strategy=brief.strategy,
+                    system=system.strip(),
+                    prompt=prompt.strip(),
+                    parent_id=parent.id if parent else None,
+                    lesson_id=brief.lesson_id,
+                    repair=repair,
+                )
+        return None
+
+    def again(self, llm: Llm, exchange: Exchange) -> Call | None:
+        """The same question, with what was wrong with its answer."""
+        call, reply = exchange.call, exchange.reply
+        cut = "It reached the output limit. Think less, explain nothing and keep the code short."
+        prompt = (
+            call.prompt.partition(_AGAIN)[0] + _AGAIN + (cut if reply.outcome is Outcome.TRUNCATED else reply.detail)
+        )
+        if not llm.fits(call.system, prompt):
+            return None
+        return call.model_copy(update={"model": llm.name, "prompt": prompt, "repair": call.repair + 1})
+
+
+@functools.lru_cache(maxsize=64)
+def describe_tensors(task: Task) -> list[str]:
+    """A line for each weight, input and output at the timed sizes. Nothing for a task that cannot be traced."""
+    import torch
+
+    from autokernel.graphs.load import load_task
+    from autokernel.graphs.trace import trace_task
+
+    try:
+        traced = trace_task(load_task(task))
+    except TaskError:
+        return []
+    given = [node.meta.get("val") for node in traced.graph.graph.find_nodes(op="placeholder")]
+    returned = [getattr(node, "meta", {}).get("val") for node in traced.graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+    named = [
+        *((f"tensor input {index}", value) for index, value in enumerate(given[len(traced.weights) :])),
+        *((f"output {index}", value) for index, value in enumerate(returned)),
+        *((f"self.{name}", value) for name, value in zip(traced.weights, given, strict=False)),
+    ]
+    return [
+        f"{name}: {str(value.dtype).removeprefix('torch.')} {list(value.shape)}, "
+        + ("contiguous" if value.is_contiguous() else f"strides {value.stride()}")
+        for name, value in named[:SHOWN_TENSORS]
+        if isinstance(value, torch.Tensor)
+    ]
+
+
+@functools.lru_cache(maxsize=64)
+def _examples(task: Task, backend: Backend) -> list[str]:
+    from autokernel.agents import starters
+
+    return starters.examples(task, backend)[:1]
+
+
+@functools.cache
+def _describe_cpu() -> str:
+    import torch
+
+    flags = sorted(flag for flag in cpu.flags() if flag.startswith(_CPU_FLAGS))
+    caches = ", ".join(f"L{level} {size >> 10:,} KB" for level, size in enumerate(cpu.cache_sizes(), start=1))
+    return (
+        f"{len(cpu.cores())} logical cores, and PyTorch uses {torch.get_num_threads()} threads. "
+        f"Data caches, summed over these cores: {caches or 'unknown'}. Extensions: {' '.join(flags) or 'unknown'}."
+    )

@@ -1,0 +1,83 @@
+"""Takes a candidate out of an LLM's reply: a whole file, or edits to its parent."""
+
+from __future__ import annotations
+
+import re
+
+from autokernel.store import Outcome
+
+NOTE_CHARS = 240
+
+_FENCE = re.compile(r"^ {0,3}(`{3,})([^`]*)$")
+_EDIT = re.compile(r"^<{5,9} SEARCH[ \t]*\n(.*?)^={5,9}[ \t]*\n(.*?)^>{5,9} REPLACE[ \t]*$", re.M | re.S)
+_MODEL = re.compile(r"^(class ModelNew\b|ModelNew\s*=)", re.M)
+_IDEA = re.compile(r"^[#*\s]{0,8}idea\b[:*\s]{1,6}(.+)", re.M | re.I)
+_CODE_START = re.compile(r"\s*(import |from |class |#|\"\"\"|TUNE)")
+
+
+class Unusable(Exception):
+    """A reply from which no candidate can be made. Its message is written for the LLM."""
+
+    def __init__(self, outcome: Outcome, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+def visible(text: str) -> str:
+    """A reply without the reasoning that some servers leave in front of it."""
+    return text.rpartition("</think>")[2].replace("\r\n", "\n").strip()
+
+
+def read_note(text: str) -> str:
+    """What the reply says that it tries."""
+    prose = visible(text).partition("```")[0].partition("<<<<<")[0]
+    idea = _IDEA.search(visible(text))
+    return (idea[1] if idea else prose.strip().partition("\n")[0]).strip()[:NOTE_CHARS]
+
+
+def read_source(text: str, parent: str | None) -> str:
+    text = visible(text) + "\n"
+    files = [block for block in _blocks(text) if _MODEL.search(block) and not _EDIT.search(block)]
+    if files:
+        return files[-1]
+    if edits := _EDIT.findall(text):
+        if parent is None:
+            raise Unusable(Outcome.BAD_EDIT, "There is no file to edit. Send a whole file.")
+        for search, replacement in edits:
+            parent = _edited(parent, search, replacement)
+        return parent
+    if "```" not in text and _CODE_START.match(text) and _MODEL.search(text):
+        return text
+    raise Unusable(Outcome.NO_CODE, "It had no closed ```python block that defines ModelNew, and no edit.")
+
+
+def _blocks(text: str) -> list[str]:
+    blocks: list[str] = []
+    lines: list[str] = []
+    opened = ""
+    for line in text.split("\n"):
+        fence = _FENCE.match(line)
+        if not opened:
+            opened, lines = fence[1] if fence else "", []
+        elif fence and len(fence[1]) >= len(opened) and not fence[2].strip():
+            blocks.append("\n".join(lines) + "\n")
+            opened = ""
+        else:
+            lines.append(line)
+    return blocks
+
+
+def _edited(source: str, search: str, replacement: str) -> str:
+    """Whole lines are matched first, without their trailing spaces, and then a part of a line."""
+    lines, wanted = source.split("\n"), [line.rstrip() for line in search[:-1].split("\n")]
+    bare = [line.rstrip() for line in lines]
+    starts = [start for start in range(len(lines)) if bare[start : start + len(wanted)] == wanted]
+    if len(starts) == 1:
+        lines[starts[0] : starts[0] + len(wanted)] = replacement.split("\n")[:-1]
+        return "\n".join(lines)
+    count = len(starts) or source.count(search[:-1])
+    if count != 1:
+        raise Unusable(
+            Outcome.BAD_EDIT, f"This SEARCH text must be in the file once, and is there {count} times:\n{search[:400]}"
+        )
+    return source.replace(search[:-1], replacement[:-1])

@@ -1,0 +1,209 @@
+"""The LLM's part of the search. A proposal is a chain of calls: perhaps a planner, a coder, then debuggers."""
+
+from __future__ import annotations
+
+import random
+
+from autokernel.agents import replies, sources
+from autokernel.agents.archive import rival, score, spills
+from autokernel.agents.bandit import Bandit
+from autokernel.agents.calls import Calls
+from autokernel.agents.diagnosis import one_line
+from autokernel.agents.judge import MIN_GAIN, Judge
+from autokernel.agents.lessons import Lessons
+from autokernel.agents.prompting import Brief, Prompts, Strategy
+from autokernel.agents.settings import Asked, Replied
+from autokernel.agents.state import Context, TaskState
+from autokernel.records import Candidate
+from autokernel.store import Attempt, Call, Exchange, Outcome, Role
+
+RIGHT = 0.01  # the gain that a right but slower kernel counts for
+PORTS = 2  # proposals that port the user's kernel, unless the first is right
+_ASK_AGAIN = (Outcome.TRUNCATED, Outcome.NO_CODE, Outcome.BAD_EDIT)
+
+
+class Team:
+    def __init__(self, context: Context, states: list[TaskState], calls: Calls, judge: Judge) -> None:
+        self.context, self.run, self.settings = context, context.run, context.settings
+        self.states = {state.id: state for state in states}
+        self.calls, self.judge, self.ledger = calls, judge, calls.ledger
+        self.prompts = Prompts(context)
+        self.strategies: Bandit[str] = Bandit(self.settings.bandit)
+        self.models: Bandit[str] = Bandit(self.settings.bandit)
+        self.lessons = Lessons()
+        self.priced = all(llm.tariff for llm in calls.llms.values())
+        self.rng = random.Random(self.settings.seed)
+        for exchange in self.run.exchanges():
+            if exchange.call.task_id in self.states:
+                self._restore(exchange)
+
+    def has_room(self) -> bool:
+        free = self.ledger.open_proposals < self.settings.parallel_calls and not self.calls.waiting
+        return free and not self.calls.closed
+
+    def propose(self, state: TaskState) -> None:
+        model = self.models.choose(list(self.calls.llms))
+        if self.settings.lessons and self.lessons.due:
+            brief = Brief(Role.TEACHER, Strategy.TEACH, lessons=self.lessons.best(), results=tuple(self.lessons.recent))
+            if call := self.prompts.call(self.calls.llms[model], state, brief):
+                self._begin(call)
+        if call := self.prompts.call(self.calls.llms[model], state, self._brief(state)):
+            self._begin(call)
+        else:
+            state.llm_closed = f"the task does not fit the context window of {model}; see --context-tokens"
+
+    def dispatch(self) -> None:
+        started, dropped = self.calls.start_waiting()
+        for call in started:
+            self.context.on_event(Asked(task=self.states[call.task_id].name, model=call.model, role=call.role))
+        for call in dropped:  # what it follows stays unsettled, so a larger budget can take the chain further
+            self._count_open(call, -1)
+
+    def take(self, exchange: Exchange) -> None:
+        """Act on a reply. Doing so again, after a crash, repeats no check."""
+        state, follow_up = self.states[exchange.call.task_id], None
+        try:
+            if state.ended is None:
+                exchange, follow_up = self._act(state, exchange)
+        finally:
+            self._count_open(exchange.call, -1)
+        self._learn(exchange)
+        if follow_up is None:
+            self.run.settle(exchange)
+        elif self.calls.llms:
+            self.calls.waiting.append(follow_up.model_copy(update={"previous_id": exchange.id}))
+            self._count_open(follow_up, +1)
+
+    def _act(self, state: TaskState, exchange: Exchange) -> tuple[Exchange, Call | None]:
+        """The exchange with what came of it, and the call that follows it."""
+        call, attempt = exchange.call, None
+        parent = None if call.parent_id is None else self.run.attempt(call.parent_id)
+        if call.role.writes_code and exchange.reply.outcome is Outcome.ANSWERED:
+            try:
+                attempt = self._candidate(state, exchange, parent)
+            except replies.Unusable as problem:
+                reply = exchange.reply.model_copy(update={"outcome": problem.outcome, "detail": str(problem)})
+                exchange = self.run.add_reply(exchange, reply)
+        outcome, detail = exchange.reply.outcome, exchange.reply.detail
+        self.context.on_event(
+            Replied(task=state.name, model=call.model, role=call.role, outcome=outcome, detail=detail)
+        )
+        if attempt:
+            attempt, gain = self._judge(state, attempt)
+            exchange = exchange.model_copy(update={"gain": gain})
+        llm = self.calls.llms.get(call.model) or next(iter(self.calls.llms.values()), None)
+        if llm is None:
+            return exchange, None
+        if outcome is Outcome.LOST:
+            return exchange, call.model_copy(update={"model": llm.name})
+        lessons = self.lessons.texts.get(call.lesson_id, "")
+        if call.role is Role.PLANNER and outcome is Outcome.ANSWERED:
+            plan = replies.visible(exchange.reply.text)
+            brief = Brief(Role.CODER, Strategy.PLAN, parent, plan=plan, lessons=lessons, lesson_id=call.lesson_id)
+            return exchange, self.prompts.call(llm, state, brief)
+        if not call.role.writes_code or call.repair >= self.settings.repairs:
+            return exchange, None
+        if outcome in _ASK_AGAIN:
+            return exchange, self.prompts.again(llm, exchange)
+        if attempt and not score(attempt):
+            brief = Brief(Role.DEBUGGER, Strategy(call.strategy), attempt, lessons=lessons, lesson_id=call.lesson_id)
+            return exchange, self.prompts.call(llm, state, brief, repair=call.repair + 1)
+        return exchange, None
+
+    def _candidate(self, state: TaskState, exchange: Exchange, parent: Attempt | None) -> Attempt:
+        source = replies.read_source(exchange.reply.text, parent.candidate.source if parent else None)
+        key = sources.fingerprint(source)
+        if known := self.run.find(state.id, key):
+            if known.exchange_id != exchange.id:
+                raise replies.Unusable(Outcome.DUPLICATE, f"It is the same as candidate {known.id}.")
+            return known
+        note = replies.read_note(exchange.reply.text)
+        candidate = Candidate(source=source, proposer=exchange.call.model, backend=self.context.backend, note=note)
+        return self.run.add_candidate(
+            state.id, candidate, key, parent_id=exchange.call.parent_id, exchange_id=exchange.id
+        )
+
+    def _judge(self, state: TaskState, attempt: Attempt) -> tuple[Attempt, float]:
+        """The candidate with its verdicts, and its gain."""
+        before = score(state.best)
+        self.judge.check(state, attempt)
+        self.judge.promote(state)
+        attempt = self.run.attempt(attempt.id)
+        self.lessons.recent.append(f"{state.name}: {one_line(attempt)}")
+        self._close_if_unmeasured(state, attempt)
+        if not score(attempt):
+            return attempt, 0.0
+        leads = state.best is not None and state.best.id == attempt.id
+        return attempt, max(min(1 - before / score(attempt), 0.5) if leads else 0.0, RIGHT)
+
+    def _close_if_unmeasured(self, state: TaskState, attempt: Attempt) -> None:
+        verdict = attempt.latest
+        clean = verdict and verdict.ok and verdict.custom_kernels and not spills(verdict)
+        if clean and not self.run.target.present:
+            state.llm_closed = "it has a right kernel, and only the GPU itself can tell a faster one"
+
+    def _brief(self, state: TaskState) -> Brief:
+        version = self.lessons.choose() if self.settings.lessons else None
+        elites = state.archive.elites()
+        best = state.best or next(iter(elites), None)
+        parent = state.archive.parent(self.rng) if elites and self.settings.archive else best
+        other = rival(parent, [*elites, *state.recent], self.rng) if parent and self.settings.contrast else None
+        ports = [candidate for candidate in state.job.start_from if candidate.backend is not self.context.backend]
+        if ports and (state.proposals == 0 or (state.proposals < PORTS and not elites)):
+            strategy = Strategy.PORT
+        elif parent is None or state.proposals == 0:
+            strategy = Strategy.REFINE if parent and state.job.start_from else Strategy.WRITE
+            parent = best
+        else:
+            offered = [Strategy.PLAN] * self.settings.planner + [Strategy.CONTRAST] * (other is not None)
+            strategy = Strategy(self.strategies.choose([*offered, Strategy.REFINE, Strategy.WRITE]))
+        return Brief(
+            Role.PLANNER if strategy is Strategy.PLAN else Role.CODER,
+            strategy,
+            {Strategy.PORT: None, Strategy.WRITE: best}.get(strategy, parent),
+            rival=other if strategy is Strategy.CONTRAST else None,
+            port=ports[0] if strategy is Strategy.PORT else None,
+            lessons=self.lessons.texts[version],
+            lesson_id=version,
+        )
+
+    def _begin(self, call: Call) -> None:
+        self._count_start(call)
+        self._count_open(call, +1)
+        self.calls.waiting.append(call)
+
+    def _count_start(self, call: Call) -> None:
+        self.lessons.asked(call.role, call.lesson_id)
+        if call.role is not Role.TEACHER:
+            self.strategies.record(call.strategy, pulls=1)
+            self.models.record(call.model, pulls=1)
+            self.states[call.task_id].proposals += 1
+            self.states[call.task_id].stale += 1
+
+    def _count_open(self, call: Call, change: int) -> None:
+        if call.role is not Role.TEACHER:
+            self.states[call.task_id].open_proposals += change
+            self.ledger.open_proposals += change
+
+    def _learn(self, exchange: Exchange) -> None:
+        call, reply = exchange.call, exchange.reply
+        self.lessons.learn(exchange)
+        if call.role is not Role.TEACHER:
+            cost = (reply.cost or 0.0) if self.priced else reply.seconds
+            self.strategies.record(call.strategy, gain=exchange.gain, cost=cost)
+            self.models.record(call.model, gain=exchange.gain, cost=cost)
+            if exchange.gain >= 1 - 1 / MIN_GAIN:
+                self.states[call.task_id].stale = self.states[call.task_id].open_proposals
+
+    def _restore(self, exchange: Exchange) -> None:
+        state = self.states[exchange.call.task_id]
+        if exchange.call.previous_id is None:
+            self._count_start(exchange.call)
+        if exchange.settled:
+            self._learn(exchange)
+            for attempt in state.recent:
+                if attempt.exchange_id == exchange.id:
+                    self._close_if_unmeasured(state, attempt)
+        else:
+            self._count_open(exchange.call, +1)
+            self.calls.answered.append(exchange)

@@ -1,0 +1,114 @@
+"""Tunes the constants that a kernel declares in `TUNE`, with Optuna's TPE as the cost model."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+
+from autokernel.agents import sources
+from autokernel.agents.archive import score
+from autokernel.agents.judge import MIN_GAIN, Judge
+from autokernel.agents.sources import Choice, Space
+from autokernel.agents.state import Context, Seed, TaskState
+from autokernel.records import Status
+from autokernel.store import Attempt
+
+RANDOM_TRIALS = 4  # before the cost model takes over
+SUGGESTIONS = 8  # that may all be repeats, before a neighbour of the best is taken
+
+Point = tuple[int, ...]  # an index into each constant's sorted values
+
+
+class Tuner:
+    """Suggests each choice at most once. Numbers are sorted, so that the model can tell near values from far ones."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self.space = {name: sorted(values, key=lambda v: (isinstance(v, str), v)) for name, values in space.items()}
+        self.size = math.prod(map(len, space.values()))
+        self.scores: dict[Point, float] = {}
+        self.rng = random.Random(seed)
+        self.axes: dict[str, optuna.distributions.BaseDistribution] = {
+            name: optuna.distributions.IntDistribution(0, len(values) - 1) for name, values in space.items()
+        }
+        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=RANDOM_TRIALS, constant_liar=False)
+        self.study = optuna.create_study(direction="maximize", sampler=sampler)
+
+    def ask(self) -> Choice | None:
+        """None when every choice has been tried."""
+        if len(self.scores) == self.size:
+            return None
+        point = next(point for point in self._suggestions() if point not in self.scores)
+        return {name: values[index] for (name, values), index in zip(self.space.items(), point, strict=True)}
+
+    def tell(self, choice: Choice, speed: float) -> None:
+        """`speed` is 0 for a choice that was pruned or wrong."""
+        import optuna
+
+        indices = {name: values.index(choice[name]) for name, values in self.space.items()}
+        self.scores[tuple(indices.values())] = speed
+        self.study.add_trial(optuna.trial.create_trial(params=indices, distributions=self.axes, value=speed))
+
+    def _suggestions(self) -> Iterator[Point]:
+        import optuna
+
+        for _ in range(SUGGESTIONS):
+            trial = self.study.ask(self.axes)
+            self.study.tell(trial, state=optuna.trial.TrialState.FAIL)  # the model learns from `tell` alone
+            yield tuple(trial.params[name] for name in self.space)
+        lengths = [len(values) for values in self.space.values()]
+        for point in sorted(self.scores, key=self.scores.__getitem__, reverse=True):
+            near = [
+                (*point[:axis], index, *point[axis + 1 :])
+                for axis, length in enumerate(lengths)
+                for index in (point[axis] - 1, point[axis] + 1)
+                if 0 <= index < length
+            ]
+            yield from self.rng.sample(near, len(near))
+
+
+class Round:
+    """The tuning of one kernel. It takes up the trials that the run has stored."""
+
+    def __init__(self, context: Context, state: TaskState, base: Attempt) -> None:
+        self.context, self.state, self.base = context, state, base
+        self.tuner = Tuner(sources.tune_space(base.candidate.source), context.settings.seed)
+        self.tuner.tell(_choice(base), score(base))
+        self.top = score(base)
+        self.timed = self.pruned = self.stale = 0
+        for attempt in context.run.attempts(state.id):
+            if attempt.parent_id == base.id and attempt.candidate.proposer == "tuner" and attempt.verdict:
+                self._learn(_choice(attempt), attempt)
+
+    def step(self, judge: Judge) -> bool:
+        """Try one choice, or return False at the end of the round."""
+        settings = self.context.settings
+        spent = self.timed >= settings.tuning_trials or self.pruned >= 2 * settings.tuning_trials
+        if spent or self.stale >= settings.tuning_patience or (choice := self.tuner.ask()) is None:
+            return False
+        note = ", ".join(f"{name}={value}" for name, value in choice.items())
+        source = sources.with_choice(self.base.candidate.source, choice)
+        candidate = self.base.candidate.model_copy(update={"source": source, "proposer": "tuner", "note": note})
+        # For the CPU, compiling is most of a check and finds no limit broken, so pruning would only add time.
+        limit = self.base.verdict if self.context.run.target.gpu else None
+        attempt = judge.offer(self.state, Seed(candidate, self.base.origin, self.base.id), prune_against=limit)
+        if attempt is not None:
+            self._learn(choice, attempt)
+        return attempt is not None
+
+    def _learn(self, choice: Choice, attempt: Attempt) -> None:
+        speed = score(attempt)
+        self.tuner.tell(choice, speed)
+        if attempt.verdict and attempt.verdict.status in (Status.COMPILE_ERROR, Status.UNVERIFIED):
+            self.pruned += 1
+            return
+        self.timed += 1
+        self.stale = 0 if speed > MIN_GAIN * self.top else self.stale + 1
+        self.top = max(self.top, speed)
+
+
+def _choice(attempt: Attempt) -> Choice:
+    return {name: values[0] for name, values in sources.tune_space(attempt.candidate.source).items()}

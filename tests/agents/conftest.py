@@ -1,0 +1,27 @@
+import pytest
+
+from autokernel.agents.llm import client
+from autokernel.store import open_store
+from tests.agents.stand_in import CPU
+
+
+@pytest.fixture(autouse=True)
+def dummy_keys(monkeypatch):
+    """No test sees a key or an endpoint from the environment."""
+    for name in (*client.KEY_VARIABLES, "ANTHROPIC_CUSTOM_HEADERS", "OPENAI_CUSTOM_HEADERS"):
+        monkeypatch.delenv(name, raising=False)
+    for vendor in ("ANTHROPIC", "OPENAI"):
+        monkeypatch.setenv(f"{vendor}_API_KEY", "dummy-key-for-tests")
+        monkeypatch.delenv(f"{vendor}_BASE_URL", raising=False)
+    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.001)
+
+
+@pytest.fixture
+def store(tmp_path):
+    with open_store(tmp_path / "runs") as store:
+        yield store
+
+
+@pytest.fixture
+def run(store):
+    return store.create_run("optimize", "model", CPU, {})

@@ -1,0 +1,123 @@
+"""A stand-in for the harness, which reads each candidate's verdict from constants in its source."""
+
+import re
+import time
+
+from autokernel.agents import sources
+from autokernel.agents.search import search
+from autokernel.agents.settings import Budget, Job, SearchSettings
+from autokernel.errors import TaskError
+from autokernel.records import (
+    Backend,
+    Baseline,
+    Bound,
+    Candidate,
+    Evidence,
+    GpuLimits,
+    Interval,
+    Intervals,
+    KernelFacts,
+    Speedup,
+    Status,
+    Target,
+    Task,
+    Verdict,
+)
+from tests.llm_server import code_reply
+
+CPU = Target(name="cpu", hardware="Some CPU", arch="x86_64-avx2", device="cpu", cache_bytes=1 << 25)
+LIMITS = GpuLimits(
+    sm_count=132,
+    warp_size=32,
+    threads_per_block=1024,
+    threads_per_sm=2048,
+    blocks_per_sm=32,
+    registers_per_sm=65536,
+    shared_bytes_per_block=232448,
+    shared_bytes_per_sm=233472,
+)
+GPU = Target(name="cuda", hardware="Some GPU", arch="sm_90", device="cuda:0", cache_bytes=50 << 20, gpu=LIMITS)
+ABSENT_GPU = GPU.model_copy(update={"device": None})
+BOUND = Bound(flops=1, bytes=8, bound_ms=0.01, limited_by="memory", memory_ms=0.01, unfused_bytes=16, unfused_ms=0.02)
+
+TASK = """import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.{op}()
+
+
+def get_inputs():
+    return [torch.randn({rows}, 8).t()]
+"""
+
+
+def kernel(speed, tune=None, **constants):
+    """SPEED 0 is wrong. FRESH is the speed in a fresh check; LOAD, SPILL and CUSTOM are its compile facts."""
+    lines = [f"{name.upper()} = {value}" for name, value in {"speed": speed, **constants}.items()]
+    return "\n".join([*lines, *([f"TUNE = {tune!r}"] if tune else []), "class ModelNew: ...", ""])
+
+
+def reply(speed, **constants):
+    return code_reply(kernel(speed, **constants), f"speed {speed}")
+
+
+def job(op="relu", *seeds, rows=4, backend=Backend.CPP, **fields):
+    task = Task(name=op, source=TASK.format(op=op, rows=rows))
+    start_from = tuple(Candidate(source=source, proposer="user", backend=backend) for source in seeds)
+    return Job(task=task, start_from=start_from, **{"bound": BOUND, "baseline_ms": 1.0, **fields})
+
+
+def go(run, jobs, harness, *, budget=None, on_event=None, **settings):
+    settings = SearchSettings(**{"fuser": False, "starters": False, **settings})
+    return search(jobs, harness, run, settings, budget or Budget(), on_event)
+
+
+class StandIn:
+    """`tuning` gives a factor on the speed for a choice of constants, or None if that choice does not compile."""
+
+    def __init__(self, *, measured=True, tuning=None, broken=(), seconds=0.0, before=None):
+        self.measured, self.tuning, self.broken, self.seconds, self.before = measured, tuning, broken, seconds, before
+        self.checks = []
+
+    def check(self, task, source, *, fresh=False):
+        if self.before:
+            self.before(self)
+        if task.name in self.broken:
+            raise TaskError(f"{task.name} does not run")
+        time.sleep(self.seconds)
+        self.checks.append((task.name, source, fresh))
+        compiled, given = self.inspect(task, source), _constants(source)
+        speed = given.get("FRESH" if fresh and "FRESH" in given else "SPEED", 0)
+        if compiled.status is Status.COMPILE_ERROR:
+            return compiled
+        if not speed:
+            return Verdict(status=Status.INCORRECT, reason="7 of 32 elements differ", stage="smoke")
+        facts = {"status": Status.OK, "kernels": compiled.kernels, "custom_kernels": len(compiled.kernels)}
+        if not self.measured:
+            return Verdict(evidence=Evidence.EMULATED, **facts)
+        speed *= self._factor(source)
+        return Verdict(
+            evidence=Evidence.MEASURED,
+            time_ms=1 / speed,
+            speedup=Speedup(eager=speed),
+            intervals=Intervals(eager=Interval(low=0.99 * speed, high=1.01 * speed)),
+            baseline=Baseline(eager_ms=1.0),
+            **facts,
+        )
+
+    def inspect(self, task, source):
+        if self._factor(source) is None:
+            return Verdict(status=Status.COMPILE_ERROR, reason="too much shared memory")
+        given = _constants(source)
+        facts = KernelFacts(name="k", backend=Backend.CPP, load_bits=given.get("LOAD"), spill_bytes=given.get("SPILL"))
+        return Verdict(status=Status.UNVERIFIED, kernels=(facts,) * int(given.get("CUSTOM", 1)))
+
+    def _factor(self, source):
+        space = sources.tune_space(source) if self.tuning else {}
+        return self.tuning(**{name: values[0] for name, values in space.items()}) if space else 1.0
+
+
+def _constants(source):
+    return {name: float(value) for name, value in re.findall(r"^([A-Z]+) = ([\d.]+)$", source, re.M)}

@@ -1,0 +1,217 @@
+"""Each service and each of its faults, through the real SDKs."""
+
+import shlex
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from autokernel.agents.llm import connect
+from autokernel.agents.settings import Budget, Price, SearchSettings
+from autokernel.errors import InputError, ServiceError
+from tests.llm_server import Answer, Fault, LlmServer
+
+PRICES = {"test-model": Price(input=2, output=10, cached_input=0.2)}
+
+
+def llm_for(spec, **settings):
+    return connect(SearchSettings(llm=(spec,), **{"prices": PRICES, **settings}), Budget())[0]
+
+
+def ask(llm, **options):
+    return llm.ask("the system", "the prompt", threading.Event(), **options)
+
+
+@pytest.fixture(params=["messages", "responses", "completions"])
+def serve(request, monkeypatch):
+    @contextmanager
+    def serve(script, **settings):
+        with LlmServer(script) as server:
+            monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+            specs = {"messages": server.spec("anthropic"), "completions": server.spec("openai")}
+            yield server, llm_for(specs.get(request.param, "openai:test-model"), **settings)
+        assert {seen.api for seen in server.requests} == {request.param}
+
+    return serve
+
+
+def test_a_streamed_reply_its_settings_and_its_cost(serve):
+    text = "résumé " * 200
+    with serve([Answer(text, cached_tokens=600)], reasoning_effort="high", max_output_tokens=777) as (server, llm):
+        reply = ask(llm)
+    assert (reply.outcome, reply.text) == ("answered", text)
+    assert (reply.input_tokens, reply.cached_tokens, reply.output_tokens) == (1000, 600, 200)
+    assert reply.cost == pytest.approx((400 * 2 + 600 * 0.2 + 200 * 10) / 1e6)
+    [seen] = server.requests
+    assert (seen.system, seen.prompt, seen.max_tokens, seen.key) == (
+        "the system",
+        "the prompt",
+        777,
+        "dummy-key-for-tests",
+    )
+    assert seen.body["stream"] and "temperature" not in seen.body
+    if seen.api == "messages":
+        assert seen.body["output_config"] == {"effort": "high"} and seen.body["system"][0]["cache_control"]
+    elif seen.api == "responses":
+        assert seen.body["reasoning"] == {"effort": "high"} and seen.body["store"] is False
+    else:
+        assert seen.body["reasoning_effort"] == "high"
+
+
+def test_unusable_replies_are_named_and_paid_for(serve):
+    with serve([Answer("cut of", stop="length"), Answer("No.", stop="refusal"), " \n"]) as (_, llm):
+        replies = [ask(llm) for _ in range(3)]
+    assert [reply.outcome for reply in replies] == ["truncated", "refused", "empty"]
+    assert all(reply.cost > 0 for reply in replies)
+
+
+def test_passing_faults_are_retried_and_their_tokens_counted(serve):
+    broken = [Answer("half a reply", stop=stop) for stop in ("cut", "dropped", "overloaded", "garbage")]
+    with serve([Fault("rate_limit"), Fault("overloaded", None), *broken, "whole"], retries=6) as (server, llm):
+        reply = ask(llm)
+    assert (reply.outcome, reply.text, len(server.requests)) == ("answered", "whole", 7)
+    assert reply.output_tokens > 200
+
+
+def test_retry_after_is_obeyed(serve):
+    with serve([Fault("rate_limit", retry_after=0.2), "whole"]) as (_, llm):
+        assert ask(llm).seconds >= 0.2
+
+
+@pytest.mark.parametrize(
+    ("fault", "fix"),
+    [("bad_key", "_API_KEY"), ("quota", "credit is spent"), ("no_model", "model's name"), ("bad_request", "effort")],
+)
+def test_lasting_faults_stop_at_once_with_the_fix(serve, fault, fix):
+    with serve([Fault(fault)]) as (server, llm), pytest.raises(ServiceError) as raised:
+        ask(llm)
+    assert fix in raised.value.fix and len(server.requests) == 1
+    assert "dummy-key" not in str(raised.value)
+
+
+def test_a_service_that_has_answered_gets_three_calls_to_recover(serve):
+    with serve(["whole", Fault("overloaded")], retries=1) as (server, llm):
+        assert [ask(llm).outcome for _ in range(3)] == ["answered", "failed", "failed"]
+        with pytest.raises(ServiceError, match="keeps failing"):
+            ask(llm)
+    assert len(server.requests) == 7
+
+
+def test_a_stalled_stream_is_given_up(serve):
+    with serve(["whole", Answer("half", stop="hang")]) as (_, llm):
+        ask(llm)
+        llm.settings = llm.settings.model_copy(update={"call_seconds": 0.2})
+        assert ask(llm).outcome == "failed"
+
+
+def test_a_service_that_is_never_in_time_is_an_error(serve):
+    with serve([Fault("rate_limit", retry_after=3600)]) as (_, llm), pytest.raises(ServiceError, match="Slow down"):
+        ask(llm)
+
+
+def test_the_context_window_is_learned_from_an_error(serve):
+    with serve([Fault("too_long")]) as (_, llm):
+        assert ask(llm).outcome == "failed"
+    assert llm.context_tokens == 4096 and not llm.fits("", "x" * 8000) and llm.fits("", "x" * 6000)
+
+
+def test_retries_stay_within_the_money_for_the_call(serve):
+    def cut(request):
+        return Answer("x" * 5000, stop="cut", input_tokens=8)
+
+    with serve(cut, max_output_tokens=5000) as (server, llm):
+        reply = ask(llm, dollars=llm.most_cost("the system", "the prompt"))
+    assert reply.outcome == "failed" and reply.cost <= llm.most_cost("the system", "the prompt")
+    assert [seen.max_tokens // 100 for seen in server.requests] == [50, 29]
+
+
+def test_a_server_that_wants_the_newer_name_for_the_limit():
+    with LlmServer([Fault("old_limit_name"), "whole"]) as server:
+        assert ask(llm_for(server.spec("openai"))).text == "whole"
+    assert "max_completion_tokens" in server.requests[1].body
+
+
+def test_a_closed_port_is_an_error_that_names_it():
+    with LlmServer([]) as server:
+        pass
+    with pytest.raises(ServiceError, match=server.url):
+        ask(llm_for(server.spec("openai"), retries=1))
+
+
+def python(code):
+    return f"command:{shlex.quote(sys.executable)} -I -S -c {shlex.quote(code)}"
+
+
+def test_a_command_reads_the_prompt_and_its_echo_of_a_key_is_removed():
+    reply = ask(llm_for("""command:cat; printf ' %s\\0' "$OPENAI_API_KEY" """))
+    assert (reply.text, reply.cost) == ("the system\n\nthe prompt [ANTHROPIC_API_KEY]", None)
+
+
+def test_commands_that_fail_or_never_stop_printing():
+    with pytest.raises(ServiceError, match="status 3: not logged in"):
+        ask(llm_for("command:echo not logged in >&2; exit 3", retries=1))
+    with pytest.raises(ServiceError, match="cannot be run"):
+        ask(llm_for("command:true && no-such-program-here"))
+    endless = "import time\nwhile True: print('y' * 1_000_000, flush=True); time.sleep(0.01)"
+    assert ask(llm_for(python(endless))).outcome == "truncated"
+
+
+def test_a_stopped_command_leaves_no_process(tmp_path):
+    stop, pid_file = threading.Event(), tmp_path / "pid"
+
+    def stop_once_started():
+        while not (pid_file.exists() and pid_file.read_text()):
+            time.sleep(0.01)
+        stop.set()
+
+    threading.Thread(target=stop_once_started, daemon=True).start()
+    assert llm_for(f"command:sleep 600 & echo $! > {pid_file}; wait").ask("s", "p", stop).outcome == "lost"
+    command_line = Path(f"/proc/{pid_file.read_text().strip()}/cmdline")
+    for _ in range(500):
+        try:
+            if not command_line.read_bytes():
+                return
+        except OSError:
+            return
+        time.sleep(0.01)
+    pytest.fail("the command's child is still running")
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("gpt-5", "no known service"),
+        ("openai:", "model's name"),
+        ("openai:m@localhost:8000", "must start with http"),
+        ("openai:m@http://127.0.0.1:port/v1", "cannot be read"),
+        ("openai:m@http://me:secret@127.0.0.1/v1", "no credentials"),
+        ("anthropic:m", "Set ANTHROPIC_API_KEY"),
+        ("command:", "no command"),
+        ("command:no-such-program-here -p", "not found"),
+        ("command:echo 'open", "cannot be read"),
+        ("openai:unlisted@http://127.0.0.1:1/v1", "--price unlisted=INPUT,OUTPUT"),
+        ("command:cat", "--price cat=INPUT,OUTPUT"),
+    ],
+)
+def test_bad_settings_are_found_before_any_call(spec, message, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    with pytest.raises(InputError, match=message) as raised:
+        connect(SearchSettings(llm=(spec,)), Budget(max_cost=1))
+    assert "secret" not in str(raised.value)
+
+
+def test_listed_prices_and_distinct_names():
+    specs = ("anthropic:claude-sonnet-4-5", "openai:gpt-4o", "command:cat", "command:cat -u")
+    llms = connect(SearchSettings(llm=specs, max_output_tokens=1000), Budget())
+    assert [llm.name for llm in llms] == [*specs[:3], "command:cat#2"]
+    assert [llm.most_cost("", "") for llm in llms] == [pytest.approx(0.015), pytest.approx(0.01), None, None]
+
+
+def test_a_compatible_server_can_have_a_key_of_its_own(monkeypatch):
+    monkeypatch.setenv("AUTOKERNEL_API_KEY", "another-dummy-key")
+    with LlmServer(["whole"]) as server:
+        ask(llm_for(server.spec("openai")))
+    assert server.requests[0].key == "another-dummy-key"
