@@ -1,4 +1,4 @@
-"""Finds out what this machine can do, and how to get the rest. It changes nothing, and never touches a clock."""
+"""Finds out what this machine can do, and how to get the rest. It never locks a clock."""
 
 from __future__ import annotations
 

@@ -198,6 +198,17 @@ def test_keys_and_the_users_project_stay_outside(tmp_path, monkeypatch):
     assert "made-up" not in seen and opened == "EACCES"
 
 
+def test_a_virtual_environment_in_the_project_shows_only_its_software(tmp_path, monkeypatch):
+    names = ["bin/ninja", "lib/libx.so", "bin/activate", "share/token", ".env", "runs/runs.db"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    with Spawner(CPU, preload=()) as spawner:
+        opened = ask(spawner, f"say([attempt(open, '{tmp_path}/' + name) for name in {names}])")
+    assert opened == ["done"] * 2 + ["EACCES"] * 4
+
+
 def test_without_landlock_the_gap_is_named_and_the_rest_holds(server, monkeypatch, bystander):
     monkeypatch.setattr(landlock, "abi", lambda: 0)
     assert len(gaps()) == 1 and "Linux 5.13" in gaps()[0]

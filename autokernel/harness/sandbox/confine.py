@@ -20,6 +20,7 @@ from autokernel.harness.sandbox.messages import Limits, Policy, Role
 
 _CAPABILITY_VERSION = 0x20080522
 _CAP_DAC_READ_SEARCH = 1 << 2
+_OPEN_FILES = 4096
 
 
 def unsupported() -> str | None:
@@ -53,6 +54,7 @@ def confine(policy: Policy, limits: Limits, scratch: Path) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # when memory runs out, the kernel takes this one first
     _lower(resource.RLIMIT_FSIZE, max(limits.disk_bytes, limits.memory_bytes))  # it also binds files in memory
+    _lower(resource.RLIMIT_NOFILE, _OPEN_FILES)
     for kind in (resource.RLIMIT_NICE, resource.RLIMIT_RTPRIO):
         _lower(kind, 0)
     linux.syscall("prctl", linux.PR_SET_NO_NEW_PRIVS, 1)

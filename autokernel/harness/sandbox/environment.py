@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from autokernel.harness.sandbox import paths
+
 _INHERITED = """
     PATH LD_LIBRARY_PATH CC CXX CPATH CPLUS_INCLUDE_PATH LIBRARY_PATH OMP_NUM_THREADS MKL_NUM_THREADS
     CUDA_HOME CUDA_PATH CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER TORCH_CUDA_ARCH_LIST TRITON_PTXAS_PATH
@@ -39,7 +41,6 @@ def for_worker(scratch: Path, caches: Path) -> dict[str, str]:
     folders = {
         "HOME": scratch,
         "TMPDIR": scratch,
-        "PYTHONPATH": scratch / MODULES,
         "XDG_CACHE_HOME": caches / ".cache",
         "AUTOKERNEL_CACHE": caches / "autokernel",
         "TORCHINDUCTOR_CACHE_DIR": caches / _INDUCTOR,
@@ -48,7 +49,8 @@ def for_worker(scratch: Path, caches: Path) -> dict[str, str]:
         "CUPY_CACHE_DIR": caches / "cupy",
         "CUDA_CACHE_PATH": caches / "cuda",
     }
-    return {name: str(folder) for name, folder in folders.items()}
+    search_path = os.pathsep.join(map(str, [*paths.search_path(), scratch / MODULES]))  # for Pythons that it starts
+    return {name: str(folder) for name, folder in folders.items()} | {"PYTHONPATH": search_path}
 
 
 def trusted_caches() -> Path:

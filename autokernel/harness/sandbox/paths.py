@@ -15,8 +15,9 @@ from autokernel import bundled
 PACKAGE = Path(bundled.__file__).resolve().parent
 
 # Never a whole prefix: projects live in /usr/src, and a virtual environment may be made in a project's own folder.
-_PREFIX_PARTS = "bin sbin lib lib32 lib64 libexec include share targets nvvm compiler_compat *-linux-gnu pyvenv.cfg"
+_PREFIX_PARTS = "bin sbin lib lib32 lib64 libexec include targets nvvm compiler_compat *-linux-gnu pyvenv.cfg"
 _SYSTEM = """
+    /bin /sbin /lib /lib32 /lib64 /usr/share
     /etc/ld.so.* /etc/alternatives /etc/localtime /etc/os-release /etc/nsswitch.conf /etc/passwd /etc/group
     /etc/python3* /usr/local/cuda* /usr/local/nvidia /opt/cuda /opt/rocm* /opt/amdgpu /opt/rh /opt/hpcx /nix/store
     /opt/nvidia/nsight* /opt/nvidia/hpc_sdk /opt/intel/oneapi /dev/random /dev/urandom
@@ -43,12 +44,17 @@ def installed(gpu: bool) -> tuple[Path, ...]:
     found = _matching(f"{_SYSTEM} {_SYSTEM_FOR_GPUS}" if gpu else _SYSTEM)
     for prefix in set(_prefixes()):
         found += _matching(_PREFIX_PARTS, prefix)
+    if sys.prefix != sys.base_prefix:  # people export their keys in a virtual environment's activation scripts
+        programs = Path(sys.prefix, "bin")
+        found = [path for path in found if path != programs]
+        found += [path for path in programs.glob("*") if "activate" not in path.name.lower()]
     found += [PACKAGE, bundled.TASKS, bundled.BASELINES, *_package_folders(), *_shared_libraries()]
-    return tuple(dict.fromkeys(found))
+    real = {Path(os.path.realpath(path)) for path in found}
+    return tuple(path for path in real if real.isdisjoint(path.parents))
 
 
 def _prefixes() -> Iterator[Path]:
-    yield from map(Path, ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix, sys.base_exec_prefix))
+    yield from map(Path, ("/usr", "/usr/local", sys.prefix, sys.base_prefix, sys.base_exec_prefix))
     yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH", "ROCM_PATH") if os.environ.get(name))
     for compiler in (os.environ.get("CXX", "c++"), os.environ.get("CC", "cc"), "g++", "gcc", "nvcc"):
         if (program := shutil.which(compiler)) and (folder := Path(program).resolve().parent).name == "bin":

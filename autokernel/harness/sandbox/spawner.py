@@ -52,6 +52,7 @@ class Worker:
         self.socket = sock
         self.scratch = scratch
         self._warden = to_warden
+        self._warden.settimeout(_CLOSE_SECONDS)  # a process stuck in a driver may never finish dying
         self._lock = threading.Lock()
         self._report = Report()
 
@@ -103,13 +104,21 @@ class Worker:
                     send(self._warden, command)
                     self._report, _ = receive(self._warden)
                 except BaseException as error:
-                    # The warden was killed, or an interrupt left half a message: either way the worker ends here.
+                    # The warden is dead or stuck, or an interrupt left half a message: the worker ends here.
                     self._signal(signal.SIGKILL)
                     self._warden.close()
                     self._report = Report(Exit(signal=signal.SIGKILL), self._report.output, self._report.peak_memory)
                     if not isinstance(error, OSError):
                         raise
             return self._report
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Both ends block, whatever default timeout the user's program has set."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)
+    return pair
 
 
 @contextlib.contextmanager
@@ -141,7 +150,7 @@ class Spawner:
         self._workers: list[Worker] = []
         self._ready = False
         self._folder = Path(tempfile.mkdtemp(prefix="autokernel-")).resolve()
-        self._socket, theirs = socket.socketpair()
+        self._socket, theirs = _socket_pair()
         search_path = [*map(str, paths.search_path()), str(paths.PACKAGE.parent)]
         arguments = json.dumps([search_path, theirs.fileno(), str(self._folder), list(preload)])
         with theirs, (self._folder / "server.log").open("wb") as log:
@@ -223,8 +232,8 @@ class Spawner:
         return scratch, Policy(allowed, self._gpu, landlock.abi())
 
     def _start(self, request: Request) -> Worker:
-        to_warden, wardens_end = socket.socketpair()
-        to_worker, workers_end = socket.socketpair()
+        to_warden, wardens_end = _socket_pair()
+        to_worker, workers_end = _socket_pair()
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(to_warden)
             on_failure.enter_context(to_worker)

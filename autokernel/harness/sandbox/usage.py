@@ -35,6 +35,12 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
+def newest_pid() -> bytes:
+    """It changes whenever any process or thread starts."""
+    with open("/proc/loadavg", "rb", buffering=0) as file:
+        return file.read(256).rpartition(b" ")[2]
+
+
 def group(leader: int) -> Iterator[int]:
     for pid in pids():
         try:

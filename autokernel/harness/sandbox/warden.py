@@ -21,6 +21,7 @@ from autokernel.harness.sandbox.messages import Command, Exit, LimitName, Report
 
 TAIL_BYTES = 64 << 10
 LOOK_SECONDS = 0.05  # between looks at memory and processes
+THOROUGH_EVERY = 10  # the looks between skip open files, and search /proc only after a process has started
 WALK_SECONDS = 5.0  # between walks of the scratch folder, unless its disk fills faster
 
 
@@ -30,14 +31,19 @@ class Warden:
         self.started = self.walked = time.monotonic()
         self.free_at_walk = shutil.disk_usage(self.scratch).free
         self.unnamed = usage.Unnamed()
+        self.members: list[int] = []
+        self.newest_pid = b""
         self.looks = self.printed = self.peak_memory = 0
         self.tail = b""
         self.exit: Exit | None = None
 
-    def serve(self, judge: socket.socket, child_ended: int) -> None:
-        """Returns when the judge lets go of the worker, or dies."""
+    def serve(self, judge: socket.socket) -> None:
+        """Returns when the judge lets go of the worker, or dies.
+
+        It polls for the worker's end: SIGCHLD also comes with each resume, and would wake it as a timed call starts.
+        """
         selector = selectors.PollSelector()
-        for source in (judge, self.output, child_ended):
+        for source in (judge, self.output):
             selector.register(source, selectors.EVENT_READ)
         next_look = 0.0
         while True:
@@ -45,8 +51,6 @@ class Warden:
             ready = {key.fd for key, _ in selector.select(wait)}
             if self.output in ready and not self.read_output():
                 selector.unregister(self.output)
-            if child_ended in ready:
-                os.read(child_ended, 4096)
             if not self.exit and (judge.fileno() in ready or time.monotonic() >= next_look):
                 if limit := self.broken_limit():
                     self.end(limit)
@@ -70,13 +74,16 @@ class Warden:
 
     def broken_limit(self) -> LimitName | None:
         limits = self.limits
-        members = list(itertools.islice(usage.group(self.pid), limits.processes + 1))
-        if len(members) > limits.processes:
-            return "processes"
-        if self.looks % 5 == 0:
-            self.unnamed = usage.unnamed_files(members, self.scratch)
+        thorough, newest = self.looks % THOROUGH_EVERY == 0, usage.newest_pid()
         self.looks += 1
-        processes = [usage.process(pid) for pid in members]
+        if thorough or newest != self.newest_pid:
+            self.members = list(itertools.islice(usage.group(self.pid), limits.processes + 1))
+            self.newest_pid = newest
+        if len(self.members) > limits.processes:
+            return "processes"
+        if thorough:
+            self.unnamed = usage.unnamed_files(self.members, self.scratch)
+        processes = [usage.process(pid) for pid in self.members]
         shared = max(sum(process.shared_bytes for process in processes), self.unnamed.memory_bytes)
         memory = sum(process.private_bytes for process in processes) + shared
         self.peak_memory = max(self.peak_memory, memory)
@@ -148,15 +155,12 @@ def run(request: Request, judge: socket.socket, fds: list[int]) -> None:
     for fd in (worker_output, worker_failure, *fds):
         os.close(fd)
     os.set_blocking(output, False)
-    child_ended, wakeup = os.pipe2(os.O_NONBLOCK)
-    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warden = Warden(request, pid, output)
     try:
         with contextlib.suppress(ConnectionError, KeyboardInterrupt):
             send(judge, os.read(failure, 4096).decode(errors="replace") or pid)
-            warden.serve(judge, child_ended)
+            warden.serve(judge)
     finally:
         warden.end()
         remove(request.scratch)
