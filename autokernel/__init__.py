@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autokernel.api import optimize
     from autokernel.library.apply import apply
-    from autokernel.pipeline import optimize
 
 __all__ = ["apply", "optimize"]
-_HOMES = {"apply": "autokernel.library.apply", "optimize": "autokernel.pipeline"}
+_HOMES = {"apply": "autokernel.library.apply", "optimize": "autokernel.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -55,3 +55,7 @@ class KernelFault(AutokernelError):
 
 class CannotEmulate(AutokernelError):
     """A candidate uses something that only a real GPU can run, so it stays unverified."""
+
+
+class NotConfirmed(AutokernelError):
+    """The whole model could not be measured, so the kernels' gains are known only in isolation."""

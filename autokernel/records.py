@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Record(BaseModel):
@@ -239,7 +239,7 @@ class Verdict(Record):
 
 
 class HarnessSettings(Record):
-    timeout: float = 120.0  # seconds for all of one candidate's work
+    timeout: float = Field(default=120.0, gt=0, le=86_400)  # seconds for all of one candidate's work
     precision: Precision = Precision.DEFAULT
     sandbox: bool = True  # False accepts a machine on which some protection cannot be had
     lock_clocks: bool = False
@@ -254,8 +254,19 @@ class RankedRegion(Record):
     time_ms: float | None  # the faster baseline's; None when the target is absent
     bound_ms: float
     limited_by: Literal["compute", "memory"]
-    recoverable_ms: float  # over all calls; for an absent target, by the bounds alone
+    recoverable_ms: float  # over all calls; for an absent target, what fusion saves at the speed of light
     task: Path
+    baseline: Baseline | None = None
+
+
+class Profile(Record):
+    """Where a model's time goes. Regions are ranked by the time that can be recovered."""
+
+    model: str
+    target: Target
+    regions: tuple[RankedRegion, ...]
+    eager_ms: float | None = None  # the whole model's; None when the target is absent
+    amdahl_limit: float | None = None  # the speedup if every region ran at its bound
 
 
 class Winner(Record):
@@ -264,3 +275,58 @@ class Winner(Record):
     task: Task
     candidate: Candidate
     verdict: Verdict
+
+
+class Confirmation(Record):
+    """The whole model with the kernels in it, measured beside eager and torch.compile."""
+
+    kept: tuple[str, ...]  # tasks
+    dropped: dict[str, str] = {}  # task -> why
+    eager_ms: float
+    compile_ms: float
+    time_ms: float | None = None  # None when no kernel was kept
+    speedup: Speedup = Speedup()
+    intervals: Intervals = Intervals()
+    compile_mode: str = "default"
+    error: float | None = None  # the largest difference from eager's output, as a share of that output's scale
+    compile_error: float | None = None  # the same for torch.compile alone
+    peak_memory_bytes: dict[str, int] = {}
+
+
+class ExportedKernel(Record):
+    name: str
+    path: Path
+    calls: int
+    backend: Backend
+    proposer: str
+    evidence: Evidence | None
+    time_ms: float | None
+    speedup: Speedup
+    sol_score: float | None
+
+
+class Result(Record):
+    """What a run gained."""
+
+    run: str
+    library: Path
+    report: Path
+    kernels: tuple[ExportedKernel, ...]
+    speedup: Speedup  # of the whole model; None where it was not measured
+    summary: str
+    target: str
+    evidence: Evidence | None
+    confirmation: Confirmation | None = None
+    left_alone: dict[str, str] = {}  # task -> why it has no kernel
+    attempts: int = 0
+    cost: float = 0.0  # US dollars, for the calls whose price is known
+    unpriced_calls: int = 0
+    seconds: float = 0.0
+    interrupted: bool = False
+
+
+class Stage(Record):
+    """What a run is doing, for whoever watches it."""
+
+    name: str
+    detail: str = ""

@@ -16,7 +16,7 @@ from autokernel.errors import ModelError, TaskError
 from autokernel.graphs import values
 from autokernel.graphs.cut import cut
 from autokernel.graphs.dynamo import UNTRACEABLE, lower
-from autokernel.graphs.load import blame, describe
+from autokernel.graphs.load import blame
 from autokernel.graphs.ops import value
 from autokernel.graphs.region import Region
 from autokernel.graphs.task_file import Layout, write_task
@@ -80,7 +80,7 @@ def capture(workload: Workload) -> list[Captured]:
         try:
             lowered, weights = lower(module, example_inputs)
         except UNTRACEABLE as failure:
-            log.warning("A graph does not trace to ATen, and is left to torch.compile: %s", describe(failure))
+            log.warning("A graph is left to torch.compile: %s", str(failure).strip().partition("\n")[0])
             return module.forward
         return _Observer(lowered, cut(lowered.graph, weights), seen).run
 

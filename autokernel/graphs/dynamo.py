@@ -9,15 +9,17 @@ import torch
 from torch import fx, nn
 from torch._guards import TracingContext
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 from autokernel.graphs.ops import is_view, mutates, tensors_of, value
 from autokernel.graphs.tidy import tidy
 
-UNTRACEABLE = (RuntimeError, AssertionError)  # what make_fx raises for a graph that it cannot follow
+UNTRACEABLE = (RuntimeError, AssertionError)  # what `lower` raises; NotImplementedError is a RuntimeError
 
 
 def lower(module: fx.GraphModule, example_inputs: Sequence[Any]) -> tuple[fx.GraphModule, set[fx.Node]]:
     """The graph in pre-dispatch ATen, with the same signature, and those of its inputs that are weights."""
+    _refuse_modes(module)
     given = module.graph.find_nodes(op="placeholder")
     mode = TracingContext.get().fake_mode
     assert mode is not None
@@ -31,6 +33,19 @@ def lower(module: fx.GraphModule, example_inputs: Sequence[Any]) -> tuple[fx.Gra
         if (isinstance(example, nn.Parameter) or static) and _stays_fixed(node):
             weights.add(node)
     return lowered, weights
+
+
+def _refuse_modes(module: fx.GraphModule) -> None:
+    """The lowered graph shows neither autocast's dtypes nor what autograd needs, so kernels would break both."""
+    autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    for node in module.graph.nodes:
+        if node.target is torch.amp.autocast_mode._enter_autocast:
+            autocast |= len(node.args) < 3 or bool(node.args[2])
+        results = pytree.tree_leaves(node.meta.get("example_value")) if node.op.startswith("call") else []
+        if any(isinstance(each, torch.Tensor) and each.grad_fn is not None for each in results):
+            raise NotImplementedError("it computes gradients")
+    if autocast:
+        raise NotImplementedError("it runs under autocast; cast the model instead, with --dtype")
 
 
 def _stays_fixed(node: fx.Node) -> bool:

@@ -17,7 +17,6 @@ from torch.utils import _pytree as pytree
 from autokernel.graphs.ops import Kind, hint, kind, op_name, tensors_of, value
 from autokernel.records import digest
 
-_RESHAPES = ("view", "reshape", "_unsafe_view")
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.memory_format)
 
 
@@ -51,7 +50,7 @@ class Region:
             if node.target is operator.getitem:
                 names[node] = f"{names[node.all_input_nodes[0]]}[{node.args[1]}]"
                 continue
-            stem = op_name(node).strip("_")
+            stem = "reshape" if _is_reshape(node) else op_name(node).strip("_")
             counts[stem] += 1
             names[node] = f"{stem}_{counts[stem]}"
             lines.append(f"{names[node]} = {_call(node, names)}")
@@ -63,6 +62,14 @@ class Region:
         weights = [(value(node).dtype, [hint(size) for size in value(node).shape]) for node in self.weights]
         inputs = [(value(node).dtype, value(node).ndim) for node in self.inputs]
         return digest(repr((self.body, weights, inputs)))
+
+    def guard_reshapes(self) -> None:
+        """In a graph with symbolic sizes, make Dynamo guard on what the text assumes of each reshape."""
+        for node in filter(_is_reshape, self.nodes):
+            kept, hints = _reshape_plan(node)
+            assumed = [*value(node.all_input_nodes[0]).shape[:kept], None, *hints[kept + 1 :]]
+            for size, wanted in zip(value(node).shape, assumed, strict=False):
+                bool(wanted is None or size == wanted)
 
     @property
     def name(self) -> str:
@@ -78,9 +85,13 @@ _PLAIN = ("add", "sub", "mul", "div", "neg", "pow", "to", "contiguous", "clone")
 _SHORT = {"scaled_dot_product_attention": "attention", "cross_entropy_loss": "cross_entropy", "to": "cast"}
 
 
+def _is_reshape(node: fx.Node) -> bool:
+    return op_name(node) in ("view", "reshape", "_unsafe_view") and not isinstance(node.args[1], torch.dtype)
+
+
 def can_render(node: fx.Node) -> bool:
     """Whether an op can be written in a task: it names no device, and takes no scalar that changes between calls."""
-    if op_name(node) in _RESHAPES and not isinstance(node.args[1], torch.dtype):
+    if _is_reshape(node):
         return True
     leaves = pytree.tree_leaves((node.args, node.kwargs))
     return bool(op_name(node)) and all(
@@ -91,19 +102,25 @@ def can_render(node: fx.Node) -> bool:
 
 def _call(node: fx.Node, names: Mapping[fx.Node, str]) -> str:
     arguments = [_literal(argument, names) for argument in node.args[:1]]
-    if op_name(node) in _RESHAPES and not isinstance(node.args[1], torch.dtype):
+    if _is_reshape(node):
         return f"aten.reshape.default({arguments[0]}, {_new_shape(node, arguments[0])})"
     arguments += [_literal(argument, names) for argument in node.args[1:]]
     arguments += [f"{name}={_literal(argument, names)}" for name, argument in sorted(node.kwargs.items())]
     return f"{node.target}({', '.join(arguments)})"
 
 
-def _new_shape(node: fx.Node, source: str) -> str:
-    """A reshape's sizes: the leading ones that it keeps are read from the tensor, and the next is inferred."""
+def _reshape_plan(node: fx.Node) -> tuple[int, list[int]]:
+    """How many leading sizes a reshape keeps, and its new sizes."""
     old, new = ([hint(size) for size in value(each).shape] for each in (node.all_input_nodes[0], node))
     kept = 0
     while kept < min(len(old), len(new)) - 1 and old[kept] == new[kept]:
         kept += 1
+    return kept, new
+
+
+def _new_shape(node: fx.Node, source: str) -> str:
+    """A reshape's sizes: the leading ones that it keeps are read from the tensor, and the next is inferred."""
+    kept, new = _reshape_plan(node)
     sizes = [f"*{source}.shape[:{kept}]"] * bool(kept) + ["-1"] * bool(new) + [str(size) for size in new[kept + 1 :]]
     return f"[{', '.join(sizes)}]"
 

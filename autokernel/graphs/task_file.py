@@ -60,7 +60,7 @@ def task_key(loaded: LoadedTask) -> str:
 def write_task(region: Region, name: str, draws: Mapping[fx.Node, str]) -> Task:
     """The region as a task. `draws` holds, for each weight and input, the expression that draws its values.
 
-    Raises TaskError when the text would not do what the region does, as under autocast.
+    Raises TaskError when the text would not do what the region does.
     """
     layouts = [Layout.of(value(node)) for node in region.inputs]
 
@@ -85,11 +85,11 @@ def _check_faithful(region: Region, loaded: LoadedTask) -> None:
     found = [(result.dtype, tuple(result.shape)) for result in results]
     wanted = [(value(node).dtype, Layout.of(value(node)).shape) for node in region.outputs]
     if found != wanted or task_key(loaded) != region.key:
-        raise TaskError(f"Region {region.name} does other work in the model than on its own, as under autocast.")
+        raise TaskError(f"Region {region.name} cannot be written as a task that does the same work.")
 
 
 def _size_options(layouts: Sequence[Layout]) -> list[tuple[int, set[tuple[int, int]]]]:
-    """Sets of dimensions that might vary together, likeliest first. Last dimensions are widths, and stay if they can."""
+    """Sets of dimensions that might vary together, likeliest first. A last dimension is a width, and stays."""
     leading: dict[int, set[tuple[int, int]]] = {}
     last: dict[int, set[tuple[int, int]]] = {}
     for index, layout in enumerate(layouts):

@@ -62,8 +62,9 @@ class Splicer:
             return module
         try:
             lowered, weights = lower(module, example_inputs)
-        except UNTRACEABLE:
-            return module  # capture left this graph alone too
+        except UNTRACEABLE as failure:
+            self.obstacles[f"a graph is left alone: {failure}"] = None
+            return module
         pairs = [
             (region, op)
             for region, op in match(lowered.graph, weights, self.ops)

@@ -15,6 +15,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from autokernel import runtime
 from autokernel.errors import LibraryError
 from autokernel.graphs.load import blame, copy_exactly, import_source, load_task
 from autokernel.graphs.task_file import Layout, task_key
@@ -158,8 +159,21 @@ class KernelOp:
         model.requires_grad_(False).load_state_dict(
             dict(zip(self.weight_names, shared, strict=True)), False, assign=True
         )
-        self._instances[identity] = _Instance(stamp, model.to(device).forward)
-        return model.forward
+        forward = model.to(device).forward
+        if device.type == "cuda" and "cupy" in self.kernel.source:
+            forward = _on_torch_stream(forward)
+        self._instances[identity] = _Instance(stamp, forward)
+        return forward
+
+
+def _on_torch_stream(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """CuPy launches on a stream of its own by default, which a CUDA graph would not capture."""
+
+    def call(*inputs: torch.Tensor) -> Any:
+        with runtime.torch_stream():
+            return forward(*inputs)
+
+    return call
 
 
 def _as_list(result: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -31,6 +31,7 @@ def splice(module: fx.GraphModule, pairs: Sequence[tuple[Region, KernelOp]]) -> 
     replaced: dict[fx.Node, fx.Node] = {}
     for region, op in pairs:
         _guard_sizes(region, op)
+        region.guard_reshapes()
         inputs = [replaced.get(node, node) for node in region.inputs]
         with graph.inserting_before(region.nodes[-1]):
             call = graph.call_function(op.overload, (list(region.weights), inputs))

@@ -55,6 +55,16 @@ def test_a_kernel_for_exact_shapes_serves_no_other(tmp_path):
     assert op.hits == 1
 
 
+def test_a_reshape_by_a_varying_size_is_not_taken_for_a_constant_one(tmp_path):
+    def function(x):
+        return (x * 2).view(-1, x.shape[0]).softmax(-1)
+
+    run, (op,) = spliced(function, library_of(tmp_path, captured(function, torch.randn(4, 8))), dynamic=True)
+    for x in torch.randn(4, 8), torch.randn(6, 8):
+        torch.testing.assert_close(run(x), function(x))
+    assert op.hits == 1
+
+
 def test_another_constant_or_dtype_is_another_region(tmp_path):
     model = Norm()
     library = library_of(tmp_path, captured(model, torch.randn(10, 16)))

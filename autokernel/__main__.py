@@ -1,0 +1,5 @@
+"""`python -m autokernel`."""
+
+from autokernel.cli import main
+
+main()

@@ -1,0 +1,215 @@
+"""The commands. Each reads its flags, calls one function and shows the answer. Torch is imported only on use."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autokernel.cli import options as o
+from autokernel.cli import views
+from autokernel.cli.live import watching
+from autokernel.cli.output import INTERRUPTED, Output, command
+from autokernel.settings import read_settings
+
+if TYPE_CHECKING:
+    from autokernel.records import Result
+
+app = typer.Typer(
+    help="Find, check and apply custom kernels that make a PyTorch model faster than torch.compile.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def optimize(
+    model: o.Model,
+    class_name: o.ClassName = None,
+    input_shape: o.InputShape = None,
+    dtype: o.Dtype = None,
+    target: o.TargetName = None,
+    backend: o.BackendName = None,
+    precision: o.PrecisionName = None,
+    llm: o.Llm = None,
+    price: o.Prices = None,
+    reasoning_effort: o.Effort = None,
+    max_output_tokens: o.OutputTokens = None,
+    context_tokens: o.ContextTokens = None,
+    minutes: o.Minutes = None,
+    max_cost: o.MaxCost = None,
+    max_attempts: o.MaxAttempts = None,
+    start_from: o.StartFrom = None,
+    timeout: o.Timeout = None,
+    no_sandbox: o.NoSandbox = False,
+    lock_clocks: o.LockClocks = False,
+    out: o.Out = None,
+    runs_dir: o.RunsDir = None,
+    as_json: o.Json = False,
+) -> None:
+    """Profile a model, search for kernels, confirm them in the whole model and export a library."""
+    with command(as_json) as output:
+        settings = read_settings(
+            target=target,
+            backend=backend,
+            precision=precision,
+            llm=llm or None,
+            prices=o.prices(price),
+            reasoning_effort=reasoning_effort,
+            max_output_tokens=max_output_tokens,
+            context_tokens=context_tokens,
+            minutes=minutes,
+            max_cost=max_cost,
+            max_attempts=max_attempts,
+            start_from=start_from or None,
+            timeout=timeout,
+            sandbox=False if no_sandbox else None,
+            lock_clocks=lock_clocks or None,
+            out=out,
+            runs_dir=runs_dir,
+        ).model_copy(update={"model": o.model_file(model, class_name, input_shape, dtype)})
+        from autokernel import api
+
+        with watching() as watch:
+            result = api.start(settings, watch)
+        _close(output, result)
+
+
+@app.command()
+def profile(
+    model: o.Model,
+    class_name: o.ClassName = None,
+    input_shape: o.InputShape = None,
+    dtype: o.Dtype = None,
+    target: o.TargetName = None,
+    precision: o.PrecisionName = None,
+    runs_dir: o.RunsDir = None,
+    as_json: o.Json = False,
+) -> None:
+    """Rank a model's regions by the time that can be recovered, and write each as a task."""
+    with command(as_json) as output:
+        settings = read_settings(target=target, precision=precision, runs_dir=runs_dir)
+        settings = settings.model_copy(update={"model": o.model_file(model, class_name, input_shape, dtype)})
+        from autokernel import api
+
+        with watching() as watch:
+            run, found = api.profile(settings, watch)
+        output.answer({"run": run, **found.model_dump(mode="json")}, *views.profile(run, found))
+
+
+@app.command()
+def check(
+    task: Annotated[Path, typer.Argument(metavar="TASK", help="A file with Model and get_inputs().")],
+    candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help="A file with ModelNew.")],
+    target: o.TargetName = None,
+    precision: o.PrecisionName = None,
+    timeout: o.Timeout = None,
+    no_sandbox: o.NoSandbox = False,
+    lock_clocks: o.LockClocks = False,
+    runs_dir: o.RunsDir = None,
+    as_json: o.Json = False,
+) -> None:
+    """Judge one candidate: is it right, and how fast is it? Exits with 1 unless it is ok."""
+    with command(as_json) as output:
+        settings = read_settings(
+            target=target,
+            precision=precision,
+            timeout=timeout,
+            sandbox=False if no_sandbox else None,
+            lock_clocks=lock_clocks or None,
+            runs_dir=runs_dir,
+        )
+        from autokernel import api
+
+        verdict = api.check(task, candidate, settings)
+        output.answer({**verdict.model_dump(mode="json"), "win": verdict.win}, *views.verdict(verdict))
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+@app.command()
+def bound(
+    tasks: Annotated[list[Path], typer.Argument(metavar="TASK...", help="Files with Model and get_inputs().")],
+    target: o.TargetName = None,
+    precision: o.PrecisionName = None,
+    runs_dir: o.RunsDir = None,
+    as_json: o.Json = False,
+) -> None:
+    """Count each task's work, and the least time that it can take. Exits with 2 if no task could be counted."""
+    with command(as_json) as output:
+        settings = read_settings(target=target, precision=precision, runs_dir=runs_dir)
+        from autokernel.hardware.targets import resolve_target
+        from autokernel.profiler.bounds import bound_files
+
+        chosen = resolve_target(settings.target)
+        rows = list(zip(tasks, bound_files(tasks, chosen, settings.harness.precision), strict=True))
+        fields = [
+            {"path": str(path), **({"error": found} if isinstance(found, str) else found.model_dump(mode="json"))}
+            for path, found in rows
+        ]
+        output.answer({"target": chosen.name, "tasks": fields}, views.bounds(chosen, rows))
+    raise typer.Exit(2 if all(isinstance(found, str) for _, found in rows) else 0)
+
+
+@app.command()
+def resume(
+    run: o.RunName = None,
+    llm: o.Llm = None,
+    price: o.Prices = None,
+    minutes: o.Minutes = None,
+    max_cost: o.MaxCost = None,
+    max_attempts: o.MaxAttempts = None,
+    out: o.Out = None,
+    runs_dir: o.RunsDir = None,
+    as_json: o.Json = False,
+) -> None:
+    """Continue a run with its own settings. What it has spent counts against the budget, which flags may raise."""
+    with command(as_json) as output:
+        budget = {"minutes": minutes, "max_cost": max_cost, "max_attempts": max_attempts}
+        changes = {"llm": llm or None, "prices": o.prices(price), "out": out, **budget}
+        from autokernel import api
+
+        with watching() as watch:
+            result = api.resume(read_settings(runs_dir=runs_dir).runs_dir, run, changes, watch)
+        _close(output, result)
+
+
+@app.command()
+def export(run: o.RunName = None, out: o.Out = None, runs_dir: o.RunsDir = None, as_json: o.Json = False) -> None:
+    """Write a run's best kernels as a library, after confirming any that are new."""
+    with command(as_json) as output:
+        from autokernel import api
+
+        with watching() as watch:
+            result = api.export(read_settings(runs_dir=runs_dir).runs_dir, run, out, watch)
+        _close(output, result)
+
+
+@app.command()
+def runs(runs_dir: o.RunsDir = None, as_json: o.Json = False) -> None:
+    """List the runs, the newest first."""
+    with command(as_json) as output:
+        from autokernel.store import open_store
+
+        with open_store(read_settings(runs_dir=runs_dir).runs_dir) as store:
+            found = store.runs()
+        output.answer(
+            {"runs": [info.model_dump(mode="json", exclude={"settings"}) for info in found]}, views.runs(found)
+        )
+
+
+@app.command()
+def doctor(runs_dir: o.RunsDir = None, as_json: o.Json = False) -> None:
+    """Say what this machine can do, and how to get the rest."""
+    with command(as_json) as output:
+        from autokernel.harness.doctor import diagnose
+
+        findings = diagnose()
+        output.answer({"findings": [each.model_dump(mode="json") for each in findings]}, views.findings(findings))
+
+
+def _close(output: Output, result: Result) -> None:
+    output.answer(result.model_dump(mode="json"), *views.result(result))
+    if result.interrupted:
+        raise typer.Exit(INTERRUPTED)

@@ -1,0 +1,73 @@
+"""Keeps stdout for a command's answer alone, and turns errors into one message and an exit code."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+import typer
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from autokernel.errors import AutokernelError
+
+INTERRUPTED = 130
+_CONTROL = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text from a model, a compiler or a user, which must not be read as markup or as terminal codes."""
+    return Text(str(text).translate(_CONTROL), style=style)
+
+
+@dataclass(frozen=True)
+class Output:
+    stdout: TextIO
+    as_json: bool
+
+    def answer(self, fields: Mapping[str, Any], *view: RenderableType) -> None:
+        if self.as_json:
+            print(json.dumps(fields), file=self.stdout)
+            return
+        console = Console(file=self.stdout, markup=False, highlight=False, emoji=False)
+        if not console.is_terminal:
+            console.width = max(console.width, 160)
+        for part in view:
+            console.print(part, soft_wrap=isinstance(part, Text))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        errors.print(plain(f"warning: {record.getMessage()}", "yellow"), soft_wrap=True)
+
+
+@contextmanager
+def command(as_json: bool) -> Iterator[Output]:
+    """Whatever a model file or a compiler prints meanwhile goes to stderr."""
+    sys.stdout.flush()
+    output = Output(os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace"), as_json)
+    os.dup2(2, 1)  # for good: a model's exit handlers may print too
+    log = logging.getLogger("autokernel")
+    log.handlers, log.propagate = [_Warnings()], False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield output
+    except AutokernelError as error:
+        errors.print(plain(f"error: {error.cause}", "bold red"), plain(error.fix), sep="\n", soft_wrap=True)
+        output.answer({"error": error.cause, "fix": error.fix})
+        raise typer.Exit(error.exit_code) from None
+    except KeyboardInterrupt:
+        errors.print("Interrupted.")
+        output.answer({"error": "Interrupted.", "fix": ""})
+        raise typer.Exit(INTERRUPTED) from None
+    finally:
+        output.stdout.close()

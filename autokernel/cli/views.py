@@ -1,0 +1,166 @@
+"""Each command's answer, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+
+from autokernel.cli.output import plain
+from autokernel.records import Bound, Confirmation, Interval, Profile, Result, Target, Verdict
+from autokernel.report.figures import figure
+
+if TYPE_CHECKING:
+    from autokernel.harness.doctor import Finding
+    from autokernel.store import RunInfo
+
+
+def table(title: str, columns: str, rows: Iterable[Sequence[object]]) -> Table:
+    """`columns` are parted by "|". Those that begin with ">" hold numbers."""
+    made = Table(title=plain(title, "bold") if title else None, title_justify="left", box=box.SIMPLE_HEAD)
+    for column in columns.split("|"):
+        made.add_column(
+            column.removeprefix(">"), justify="right" if column.startswith(">") else "left", overflow="fold"
+        )
+    for row in rows:
+        made.add_row(*map(plain, row))
+    return made
+
+
+def first_line(text: str | None, width: int = 110) -> str:
+    line = (text or "").strip().partition("\n")[0]
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def _ratio(ratio: float | None, interval: Interval | None) -> str:
+    return figure(ratio, "x") + (f" ({interval.low:.2f} to {interval.high:.2f})" if interval else "")
+
+
+def profile(run: str, found: Profile) -> Iterator[RenderableType]:
+    yield table(
+        f"{found.model} on {found.target.hardware}",
+        "region|>share|>calls|>time, ms|>bound, ms|limited by|>recoverable, ms",
+        [
+            (
+                region.name,
+                f"{region.share:.1%}",
+                region.calls,
+                figure(region.time_ms),
+                figure(region.bound_ms),
+                region.limited_by,
+                figure(region.recoverable_ms),
+            )
+            for region in found.regions
+        ],
+    )
+    if found.target.present:
+        yield plain(f"Times are per call, for the faster baseline. The eager model takes {figure(found.eager_ms)} ms.")
+        yield plain(f"Amdahl limit: {figure(found.amdahl_limit, 'x')}, with every region at its bound.")
+    else:
+        yield plain("This machine lacks that GPU: shares are of the model's bound, and nothing was timed.")
+    yield plain(f"Run {run}. Its tasks are in {found.regions[0].task.parent}")
+
+
+def verdict(judged: Verdict) -> Iterator[RenderableType]:
+    known = f" ({judged.evidence})" if judged.evidence else ""
+    yield plain(f"{judged.status}{known}", "bold green" if judged.ok else "bold red")
+    if judged.reason:
+        yield plain(judged.reason)
+    if judged.time_ms is not None:
+        rows = [
+            ("time", figure(judged.time_ms, " ms")),
+            ("over eager", _ratio(judged.speedup.eager, judged.intervals.eager)),
+            ("over torch.compile", _ratio(judged.speedup.compile, judged.intervals.compile)),
+            ("a win beyond the noise", "yes" if judged.win else "no"),
+            ("bound", figure(judged.bound_ms, " ms")),
+            ("SOL score", figure(judged.sol_score)),
+        ]
+        yield from (plain(f"  {name:24}{text}") for name, text in rows)
+    if judged.ok:
+        yield plain(f"  {'custom kernels':24}{judged.custom_kernels}")
+        yield plain(f"  {'valid for':24}{'the exact shapes alone' if judged.exact_shapes_only else 'all sizes tried'}")
+    if judged.task_flags:
+        yield plain(f"The task is flagged: {', '.join(judged.task_flags)}.", "yellow")
+    yield from (plain(f"warning: {warning}", "yellow") for warning in judged.warnings)
+
+
+def bounds(target: Target, rows: Sequence[tuple[Path, Bound | str]]) -> RenderableType:
+    return table(
+        f"Speed of light on {target.hardware}",
+        "task|>GFLOP|>MB|>bound, ms|>unfused, ms|limited by",
+        [
+            (path, "-", "-", "-", "-", found)
+            if isinstance(found, str)
+            else (
+                path,
+                *map(figure, (found.flops / 1e9, found.bytes / 1e6, found.bound_ms, found.unfused_ms)),
+                found.limited_by,
+            )
+            for path, found in rows
+        ],
+    )
+
+
+def result(done: Result) -> Iterator[RenderableType]:
+    if done.kernels:
+        yield table(
+            "Kernels",
+            "region|>calls|backend|from|evidence|>time, ms|>over eager|>over compile",
+            [
+                (
+                    *(kernel.name, kernel.calls, kernel.backend, first_line(kernel.proposer, 30), kernel.evidence),
+                    *(figure(kernel.time_ms), figure(kernel.speedup.eager, "x"), figure(kernel.speedup.compile, "x")),
+                )
+                for kernel in done.kernels
+            ],
+        )
+    if done.left_alone:
+        rows = [(name, first_line(why, 200)) for name, why in done.left_alone.items()]
+        yield table("Left to torch.compile", "region|why", rows)
+    if done.confirmation:
+        yield _whole_model(done.confirmation)
+    yield plain(done.summary, "bold")
+    unpriced = f" and {done.unpriced_calls} calls of unknown price" if done.unpriced_calls else ""
+    yield plain(
+        f"Run {done.run}: {done.attempts} attempts, {done.seconds / 60:.1f} minutes, ${done.cost:.2f}{unpriced}."
+    )
+    yield plain(f"Report: {done.report}")
+    if done.interrupted:
+        yield plain(f"To continue: autokernel resume {done.run}")
+    if done.kernels and done.evidence == "measured":
+        yield plain(f'\nTo use it, under torch.no_grad():\n    autokernel.apply(model, "{done.library}")')
+    elif done.kernels:
+        yield plain(
+            f"\nTo tune and measure it, on that GPU:\n    autokernel optimize MODEL --start-from {done.library}"
+        )
+
+
+def _whole_model(whole: Confirmation) -> RenderableType:
+    rows = [
+        ("eager", figure(whole.eager_ms), _ratio(whole.speedup.eager, whole.intervals.eager), "-"),
+        (
+            "torch.compile" if whole.compile_mode == "default" else f"torch.compile ({whole.compile_mode})",
+            figure(whole.compile_ms),
+            _ratio(whole.speedup.compile, whole.intervals.compile),
+            "-" if whole.compile_error is None else f"{whole.compile_error:.1e}",
+        ),
+        ("with the library", figure(whole.time_ms), "", "-" if whole.error is None else f"{whole.error:.1e}"),
+    ]
+    return table("The whole model", "|>time, ms|>library's speedup (interval)|>difference from eager", rows)
+
+
+def runs(found: Sequence[RunInfo]) -> RenderableType:
+    rows = [
+        (info.id, info.command, info.name, info.target.name, info.state, (info.result or {}).get("summary", ""))
+        for info in found
+    ]
+    return table("", "run|command|model|target|state|outcome", rows)
+
+
+def findings(found: Sequence[Finding]) -> RenderableType:
+    rows = [(each.name, "yes" if each.ok else "no", each.detail, each.fix) for each in found]
+    return table("", "|works|detail|how to get it", rows)

@@ -1,0 +1,88 @@
+"""Turns a run's winners into a library, and says what the run gained."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autokernel.library.folder import Manifest, kernel_name, write_library
+from autokernel.records import Confirmation, Evidence, ExportedKernel, Profile, Result, Speedup, Winner
+from autokernel.settings import RunSettings
+from autokernel.store import Run
+
+
+def export(
+    run: Run, settings: RunSettings, profile: Profile, confirmation: Confirmation | None, unconfirmed: str = ""
+) -> Result:
+    """Write the winners that `confirmation` kept; without one, all of them, and `unconfirmed` says why."""
+    winners = [each for each in run.winners() if confirmation is None or each.task.name in confirmation.kept]
+    speedup = confirmation.speedup if confirmation else Speedup()
+    manifest = Manifest(
+        model=profile.model,
+        target=run.target,
+        precision=settings.harness.precision,
+        compile_mode=confirmation.compile_mode if confirmation else "default",
+        speedup=speedup,
+    )
+    library = write_library(settings.out or run.folder / "library", manifest, winners)
+    calls = {region.name: region.calls for region in profile.regions}
+    kernels = [
+        ExportedKernel(
+            name=winner.task.name,
+            path=library.path / "kernels" / f"{kernel_name(winner.task)}.py",
+            calls=calls[winner.task.name],
+            **winner.candidate.model_dump(include={"backend", "proposer"}),
+            **winner.verdict.model_dump(include={"evidence", "time_ms", "speedup", "sol_score"}),
+        )
+        for winner in winners
+    ]
+    return Result(
+        run=run.id,
+        library=library.path,
+        report=run.folder / "report.html",
+        kernels=tuple(kernels),
+        speedup=speedup,
+        summary=_summary(run, winners, confirmation, unconfirmed),
+        target=run.target.name,
+        evidence=Evidence.MEASURED if run.target.present else Evidence.EMULATED,
+        confirmation=confirmation,
+        left_alone=_left_alone(run, winners) | (confirmation.dropped if confirmation else {}),
+        **run.spend().model_dump(include={"attempts", "cost", "unpriced_calls", "seconds"}),
+    )
+
+
+def _summary(run: Run, winners: Sequence[Winner], confirmation: Confirmation | None, unconfirmed: str) -> str:
+    count = f"{len(winners)} kernel{'' if len(winners) == 1 else 's'}"
+    if not run.target.present:
+        return (
+            f"{count} compiled for {run.target.name} and passed in emulation on the CPU. "
+            "Nothing ran on that GPU, so no speed is claimed."
+        )
+    if not winners:
+        lost = confirmation is not None and confirmation.dropped
+        why = "the kernels that won alone did not pay in the whole model" if lost else unconfirmed or "no kernel won"
+        return f"Nothing beat torch.compile and eager PyTorch: {why}. The library is empty."
+    if confirmation is None:
+        return f"{count} beat PyTorch alone, but the whole model was not measured: {unconfirmed}."
+    gained = confirmation.speedup
+    return (
+        f"With {count}, the model runs {gained.compile:.2f}x as fast as under torch.compile and "
+        f"{gained.eager:.2f}x as fast as eager, measured on {run.target.hardware}."
+    )
+
+
+def _left_alone(run: Run, winners: Sequence[Winner]) -> dict[str, str]:
+    best = {each.task.name: each.verdict for each in run.best()}
+    served = {winner.task.name for winner in winners}
+    reasons = {}
+    for stored in run.tasks():
+        name = stored.task.name
+        rejected = [each.latest for each in run.attempts(stored.id) if each.latest and not each.latest.ok]
+        if name in served:
+            continue
+        if name in best and best[name].speedup.headline is not None:
+            reasons[name] = f"the best kernel, at {best[name].speedup.headline:.2f}x, is no clear win"
+        elif rejected:
+            reasons[name] = f"{rejected[-1].status}: {rejected[-1].reason}"
+        else:
+            reasons[name] = stored.not_lowered or stored.ended or "the run ended before its turn"
+    return reasons

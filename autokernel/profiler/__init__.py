@@ -1,0 +1,1 @@
+"""Finds where a model's time goes."""

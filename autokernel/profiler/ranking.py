@@ -1,0 +1,158 @@
+"""Ranks a model's regions by the time that a better kernel could recover."""
+
+from __future__ import annotations
+
+import logging
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from autokernel.errors import MachineError, ModelError, TaskError
+from autokernel.graphs.capture import Captured, capture
+from autokernel.graphs.workload import Workload
+from autokernel.hardware.bound import task_bound
+from autokernel.harness.core import Harness
+from autokernel.records import Baseline, Bound, Precision, Profile, RankedRegion, Stage, Target
+
+log = logging.getLogger(__name__)
+
+WORTH_COMPILING = 0.01  # a region with less of the eager time keeps its eager time: compiling takes seconds
+
+
+def profile(
+    workload: Workload,
+    target: Target,
+    harness: Harness,
+    folder: Path,
+    *,
+    precision: Precision = Precision.DEFAULT,
+    seconds: float = math.inf,
+    on_stage: Callable[[Stage], None] = lambda _: None,
+) -> Profile:
+    """Capture the workload, write its regions to `folder` as tasks, and time them if the target is present.
+
+    After `seconds`, the regions that are left are not compiled, and keep their eager times.
+    """
+    deadline = time.monotonic() + seconds
+    on_stage(Stage(name="Capturing", detail=workload.name))
+    regions = [_saved(region, folder) for region in capture(workload)]
+    if not regions:
+        raise ModelError(
+            f"{workload.name} has no tensor work that can be captured.",
+            "Check that it computes with torch on its inputs; TORCH_LOGS=graph_breaks shows what Dynamo skips.",
+        )
+    bounds = {region.task.name: task_bound(region.task, target, precision) for region in regions}
+    if not target.present:
+        return Profile(model=workload.name, target=target, regions=_rank_by_bound(regions, bounds))
+
+    eager_ms = _time_eager(workload, target)
+    baselines = _time_regions(regions, harness, deadline, on_stage)
+    regions = [region for region in regions if region.task.name in baselines]
+    # What no region holds (random numbers, mutation, Python between graphs) is what is left of the eager time.
+    outside_ms = max(0.0, eager_ms - sum(region.calls * baselines[region.task.name].eager_ms for region in regions))
+    total_ms = outside_ms + sum(region.calls * baselines[region.task.name].best_ms for region in regions)
+    rows = []
+    for region in regions:
+        baseline, bound = baselines[region.task.name], bounds[region.task.name]
+        gap_ms = max(0.0, baseline.best_ms - bound.bound_ms)
+        rows.append(_row(region, bound, region.calls * baseline.best_ms / total_ms, gap_ms, baseline))
+    left_ms = total_ms - sum(row.recoverable_ms for row in rows)
+    return Profile(
+        model=workload.name,
+        target=target,
+        regions=tuple(sorted(rows, key=lambda row: -row.recoverable_ms)),
+        eager_ms=eager_ms,
+        amdahl_limit=total_ms / left_ms if left_ms > 0 else None,
+    )
+
+
+def _saved(region: Captured, folder: Path) -> Captured:
+    path = folder / f"{region.task.name}.py"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(region.task.source, encoding="utf-8")
+    except OSError as failure:
+        raise MachineError(f"Cannot write {path}: {failure.strerror}.", "Free space, or pass --runs-dir.") from None
+    return Captured(region.task.model_copy(update={"path": path.resolve()}), region.calls)
+
+
+def _row(region: Captured, bound: Bound, share: float, gap_ms: float, baseline: Baseline | None) -> RankedRegion:
+    assert region.task.path is not None
+    return RankedRegion(
+        name=region.task.name,
+        calls=region.calls,
+        share=share,
+        time_ms=baseline.best_ms if baseline else None,
+        bound_ms=bound.bound_ms,
+        limited_by=bound.limited_by,
+        recoverable_ms=region.calls * gap_ms,
+        task=region.task.path,
+        baseline=baseline,
+    )
+
+
+def _rank_by_bound(regions: list[Captured], bounds: dict[str, Bound]) -> tuple[RankedRegion, ...]:
+    total_ms = sum(region.calls * bounds[region.task.name].bound_ms for region in regions) or 1.0
+    rows = [
+        _row(region, bound, region.calls * bound.bound_ms / total_ms, max(0, bound.unfused_ms - bound.bound_ms), None)
+        for region in regions
+        for bound in [bounds[region.task.name]]
+    ]
+    return tuple(sorted(rows, key=lambda row: -row.share))
+
+
+def _time_regions(
+    regions: list[Captured], harness: Harness, deadline: float, on_stage: Callable[[Stage], None]
+) -> dict[str, Baseline]:
+    baselines = {}
+    for done, region in enumerate(regions, 1):
+        on_stage(Stage(name="Timing eager", detail=f"{region.task.name} ({done} of {len(regions)})"))
+        try:
+            baselines[region.task.name] = harness.baseline(region.task, compile=False)
+        except TaskError as failure:
+            log.warning("Region %s is left to torch.compile. %s", region.task.name, failure.cause)
+    spent = {
+        region.task.name: region.calls * baselines[region.task.name].eager_ms
+        for region in regions
+        if region.task.name in baselines
+    }
+    large = [region for region in regions if spent.get(region.task.name, 0) >= WORTH_COMPILING * sum(spent.values())]
+    for done, region in enumerate(sorted(large, key=lambda region: -spent[region.task.name]), 1):
+        if time.monotonic() < deadline:
+            on_stage(Stage(name="Timing torch.compile", detail=f"{region.task.name} ({done} of {len(large)})"))
+            baselines[region.task.name] = harness.baseline(region.task)
+    return baselines
+
+
+def _time_eager(workload: Workload, target: Target) -> float:
+    """The whole model's median time over up to 20 calls or about 2 seconds. Capture has warmed it up."""
+    times: list[float] = []
+    while len(times) < 20 and (len(times) < 2 or sum(times) < 2):
+        start = time.perf_counter()
+        workload.run()
+        if target.gpu is not None:
+            torch.cuda.synchronize(target.device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def save(found: Profile, folder: Path) -> None:
+    try:
+        (folder / "profile.part").write_text(found.model_dump_json(indent=2), encoding="utf-8")
+        (folder / "profile.part").replace(folder / "profile.json")
+    except OSError as failure:
+        raise MachineError(f"Cannot write to {folder}: {failure.strerror}.", "Free some space.") from None
+
+
+def load(folder: Path) -> Profile | None:
+    """The profile that was saved in `folder`, which may have been moved since."""
+    try:
+        found = Profile.model_validate_json((folder / "profile.json").read_bytes())
+    except FileNotFoundError:
+        return None
+    regions = [region.model_copy(update={"task": folder / "tasks" / region.task.name}) for region in found.regions]
+    return found.model_copy(update={"regions": tuple(regions)})

@@ -1,0 +1,69 @@
+"""Reads `--start-from`: a library, or the user's own kernel, and the tasks that its kernels are for."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from autokernel.errors import InputError
+from autokernel.graphs.load import load_task, read_source
+from autokernel.graphs.task_file import task_key
+from autokernel.harness.core import Harness
+from autokernel.library.folder import read_library
+from autokernel.records import Backend, Candidate, Target, Task
+
+
+@dataclass(frozen=True)
+class Start:
+    candidate: Candidate
+    label: str
+    name: str | None = None  # of the task that the user named
+    task: Task | None = None  # that a library's kernel solved
+
+
+def read_starts(specs: Sequence[str], target: Target) -> list[Start]:
+    """Each spec is a library's folder, a candidate file, or REGION=FILE."""
+    starts = []
+    for spec in specs:
+        name, _, path = (None, "", spec) if Path(spec).exists() else spec.rpartition("=")
+        if Path(path).is_dir():
+            for kernel in read_library(path).kernels:
+                candidate = Candidate(source=kernel.candidate_source, proposer="earlier", backend=kernel.entry.backend)
+                starts.append(Start(candidate, spec, task=kernel.task))
+        else:
+            starts.append(Start(user_candidate(Path(path), target), path, name=name or None))
+    return starts
+
+
+def user_candidate(path: Path, target: Target) -> Candidate:
+    source = read_source(path)
+    marks = {Backend.TRITON: r"(import|from) triton", Backend.CUDA: r"__global__", Backend.CPP: r'extern \\?"C'}
+    backend = next((backend for backend, mark in marks.items() if re.search(mark, source)), target.backends[0])
+    return Candidate(source=source, proposer="user", backend=backend, note=path.name)
+
+
+def assign(starts: Sequence[Start], tasks: Sequence[Task], harness: Harness) -> dict[str, list[Candidate]]:
+    """The candidates for each task's name. A library's go by the region's key; a file goes to the tasks it solves."""
+    found = defaultdict(list)
+    keys = {task.name: task_key(load_task(task)) for task in tasks} if any(start.task for start in starts) else {}
+    names = [task.name for task in tasks]
+    for start in starts:
+        if start.task is not None:
+            key = task_key(load_task(start.task))
+            chosen = [name for name in names if keys[name] == key]
+        else:
+            chosen = [name for name in names if name == (start.name or Path(start.label).stem)]
+            if not chosen and start.name is None:
+                source = start.candidate.source
+                chosen = [task.name for task in tasks if len(tasks) == 1 or harness.check(task, source, timed=False).ok]
+            if not chosen:
+                raise InputError(
+                    f"{start.label} is for none of this model's regions.",
+                    f"Write it for a task of `autokernel profile`, and pass REGION=FILE. Regions: {', '.join(names)}.",
+                )
+        for name in chosen:
+            found[name].append(start.candidate)
+    return found

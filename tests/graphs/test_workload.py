@@ -1,0 +1,118 @@
+import pytest
+import torch
+
+from autokernel.errors import InputError, ModelError, TaskError
+from autokernel.graphs.load import load_task
+from autokernel.graphs.workload import load_workload, parse_inputs
+from autokernel.records import ModelFile, Task
+
+BLOCK = """\
+import torch
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.up = nn.Linear(width, 3)
+
+    def forward(self, x):
+        return self.up(x)
+"""
+INPUTS = "\ndef get_inputs():\n    return [torch.randn(2, 4)]\n"
+
+
+def load(folder, source, **flags):
+    path = folder / "model.py"
+    path.write_bytes(source if isinstance(source, bytes) else source.encode())
+    return load_workload(ModelFile(path=path, **flags), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("source", "flags"),
+    [
+        (BLOCK + INPUTS, {}),
+        (BLOCK + "def get_inputs(): return torch.randn(2, 4)", {}),
+        (BLOCK + "def get_inputs(): return {'x': torch.randn(2, 4)}", {}),
+        (BLOCK + "def get_init_inputs(): return [5]", {"input_shape": "2,5"}),
+        (BLOCK + "def get_init_inputs(): return {'width': 5}", {"input_shape": "x=2, 5"}),
+        (BLOCK + "def get_model(): return Block(6)", {"input_shape": "2x6"}),
+        (BLOCK + "def get_model(): return lambda x: x[:, :3]" + INPUTS, {}),
+        (BLOCK + "class Other(nn.Module): pass" + INPUTS, {"class_name": "Block"}),
+        (BLOCK + "class Model(Block): pass" + INPUTS, {}),
+        (BLOCK + INPUTS + "import argparse\nargparse.ArgumentParser().parse_args()", {}),
+        (BLOCK + INPUTS + "if __name__ == '__main__': raise SystemExit", {}),
+        (b"\xef\xbb\xbf" + (BLOCK + INPUTS).replace("\n", "\r\n").encode(), {}),
+        (b"# coding: latin-1\n# caf\xe9\n" + (BLOCK + INPUTS).encode(), {}),
+    ],
+)
+def test_model_files_load_as_people_write_them(source, flags, tmp_path):
+    assert load(tmp_path, source, **flags).run().shape == (2, 3)
+
+
+def test_a_model_file_imports_its_sibling_and_uses_dataclasses(tmp_path):
+    (tmp_path / "sibling_of_a_model.py").write_text(BLOCK)
+    source = (
+        "from __future__ import annotations\nimport dataclasses, torch\nfrom sibling_of_a_model import Block\n"
+        "@dataclasses.dataclass\nclass Config:\n    width: int = 4\ndef get_model(): return Block(Config().width)"
+    )
+    assert load(tmp_path, source + INPUTS).run().shape == (2, 3)
+
+
+def test_dtype_casts_weights_and_real_inputs_but_not_integers(tmp_path):
+    workload = load(tmp_path, BLOCK, input_shape="2,4;2:int64", dtype="bf16")
+    assert [tensor.dtype for tensor in workload.inputs.args] == [torch.bfloat16, torch.int64]
+    assert workload.model.up.weight.dtype is torch.bfloat16
+    assert not workload.model.training
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "said"),
+    [
+        (BLOCK, {}, "get_inputs.*--input-shape"),
+        (BLOCK + "class Other(nn.Module): pass", {}, "(?s)Block, Other.*--class-name"),
+        (BLOCK, {"class_name": "Nope"}, "(?s)Nope.*Block"),
+        (BLOCK, {"input_shape": "2,5"}, r"(?s)model\.py:10: RuntimeError.*\[2, 5\] float32"),
+        (BLOCK.replace("width=4", "width") + INPUTS, {}, "(?s)width.*get_init_inputs"),
+        (BLOCK + "def get_model(): return Block" + INPUTS, {}, "Return a built module"),
+        (BLOCK + "def get_inputs(): pass", {}, "returned nothing"),
+        ("", {}, "defines no model"),
+        ("def broken(:", {}, r"model\.py:1: SyntaxError"),
+        ("import a_missing_package", {}, r"model\.py:1: ModuleNotFoundError"),
+        ("raise SystemExit(0)", {}, "__main__"),
+        (b"\x80\x02\x00PK", {}, "not Python source"),
+        (b" " * (2**23 + 1), {}, "larger than 8 MiB"),
+    ],
+    ids=range(13),
+)
+def test_a_bad_model_file_names_the_cause_and_the_fix(source, flags, said, tmp_path):
+    with pytest.raises(ModelError, match=said):
+        load(tmp_path, source, **flags).run()
+
+
+def test_input_shapes_have_names_and_dtypes():
+    inputs = parse_inputs("8,128; ids=(1, 16):int64;mask=1,16:bool")
+    found = [(tuple(tensor.shape), tensor.dtype) for tensor in inputs.tensors()]
+    assert found == [((8, 128), torch.float32), ((1, 16), torch.int64), ((1, 16), torch.bool)]
+    assert list(inputs.kwargs) == ["ids", "mask"]
+
+
+@pytest.mark.parametrize(
+    "text", ["", "a,b", "8,-1", "0,4", "8:float99", "8:nn", "x=2;x=2", "x=2;2", "99999,99999,99999"]
+)
+def test_a_bad_input_shape_is_refused(text):
+    with pytest.raises(InputError):
+        parse_inputs(text)
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        (BLOCK + INPUTS, "no `Model`"),
+        (BLOCK + "Model = Block", "no `get_inputs`"),
+        (BLOCK + INPUTS + "Model = Block\nSIZES = {'rows': 3}", "SIZES"),
+        ("1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_a_bad_task_is_the_tasks_fault(source, said):
+    with pytest.raises(TaskError, match=said):
+        load_task(Task(name="bad", source=source))

@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import pytest
+
+from autokernel.errors import InputError
+from autokernel.settings import read_settings
+
+
+@pytest.fixture
+def toml(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "autokernel.toml"
+
+
+def test_flags_override_the_file_which_overrides_the_defaults(toml):
+    toml.write_text(
+        '\ufeffllm = "openai:small"\nmax-cost = 2\nminutes = 5\nprecision = "tf32"\nplanner = false\n'
+        "[prices.small]\ninput = 1\noutput = 4\n"
+    )
+    settings = read_settings(minutes=7, max_cost=None)
+    assert settings.budget.model_dump() == {"minutes": 7, "max_cost": 2, "max_attempts": None}
+    assert (settings.search.llm, settings.search.planner) == (("openai:small",), False)
+    assert settings.search.precision == settings.harness.precision == "tf32"
+    assert settings.search.prices["small"].output == 4
+    assert settings.runs_dir == Path("runs")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("minuts = 3", "Did you mean minutes"),
+        ("minutes = -1", "minutes in autokernel.toml cannot be -1"),
+        ("timeout = 0", "timeout in autokernel.toml cannot be 0"),
+        ("backend = 'metal'", "triton"),
+        ("llm = openai:small", "line 1"),
+    ],
+)
+def test_a_bad_setting_is_named(toml, text, said):
+    toml.write_text(text)
+    with pytest.raises(InputError, match=said):
+        read_settings()
