@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import site
 from pathlib import Path
 
 from autokernel.harness.sandbox import paths
@@ -34,7 +35,8 @@ CONFINED_ON_A_GPU = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # its pool of Triton
 
 def for_server(folder: Path) -> dict[str, str]:
     inherited = {name: os.environ[name] for name in _INHERITED.split() if name in os.environ}
-    return {**inherited, **_FIXED, "HOME": str(folder), "TMPDIR": str(folder)}
+    user_packages = site.getuserbase()  # where `pip install --user` puts them, which Python would derive from HOME
+    return {**inherited, **_FIXED, "HOME": str(folder), "TMPDIR": str(folder), "PYTHONUSERBASE": user_packages}
 
 
 def for_worker(scratch: Path, caches: Path) -> dict[str, str]:
