@@ -24,9 +24,7 @@ from autokernel.records import Task
 
 MAX_SOURCE_BYTES = 8 * 2**20
 _INSTALLED = (
-    *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")),
-    str(Path(torch.__file__).parent),
-    str(Path(__file__).parents[1]),
+    *(f"{folder}/" for folder in (sysconfig.get_path("stdlib"), Path(torch.__file__).parent, Path(__file__).parents[1])),
     "<frozen",
     "<eval_with_key>",
 )
@@ -102,12 +100,17 @@ def import_source(source: str, filename: str | Path, package: str = "") -> Modul
     return module
 
 
+def is_installed(filename: str) -> bool:
+    """Whether a file is part of Python or of an installed package, and so not the user's own."""
+    return filename.startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
+
+
 def describe(failure: BaseException) -> str:
     """An exception in a line or two, with its place in the innermost file that is the user's own."""
     if isinstance(failure, SyntaxError):
         return f"{failure.filename}:{failure.lineno}: {type(failure).__name__}: {failure.msg}"
     said = f"{type(failure).__name__}: {str(failure).strip()[:1000]}"
-    own = [frame for frame in traceback.extract_tb(failure.__traceback__) if not frame.filename.startswith(_INSTALLED)]
+    own = [frame for frame in traceback.extract_tb(failure.__traceback__) if not is_installed(frame.filename)]
     return f"{own[-1].filename}:{own[-1].lineno}: {said}\n    {own[-1].line}" if own else said
 
 

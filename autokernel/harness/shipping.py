@@ -1,0 +1,60 @@
+"""Packs a model for a sandboxed worker, which can read installed packages but none of the user's files."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from autokernel.errors import NotConfirmed
+from autokernel.graphs.load import describe, is_installed
+
+
+def pack(thing: object) -> bytes:
+    """Pickle `thing`, with the user's own classes and functions by value, so that their files need not run again."""
+    buffer = io.BytesIO()
+    pickler = cloudpickle.Pickler(buffer)
+    try:
+        with _by_value():
+            pickler.dump(thing)
+            pickler.dump(list(pickler.globals_ref.values()))
+    except Exception as failure:  # a `__getstate__` of the user's can raise anything
+        raise NotConfirmed(f"the model cannot be pickled for the sandbox ({describe(failure)})") from failure
+    return buffer.getvalue()
+
+
+def unpack(packed: bytes) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(packed))
+    thing = unpickler.load()
+    for namespace in unpickler.load():  # Dynamo finds a function's globals by importing its module
+        if name := namespace.get("__name__"):
+            vars(sys.modules.setdefault(name, ModuleType(name))).update(namespace)
+    return thing
+
+
+@contextmanager
+def _by_value() -> Iterator[None]:
+    registered = cloudpickle.list_registry_pickle_by_value()
+    own = [module for name, module in list(sys.modules.items()) if name not in registered and _is_users(name, module)]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_users(name: str, module: object) -> bool:
+    namespace = vars(module) if type(module) is ModuleType else {}
+    file = namespace.get("__file__")
+    if namespace.get("__name__") != name or not isinstance(file, str) or Path(file).suffix != ".py":
+        return False
+    return name.startswith("_autokernel_file_") or not is_installed(file)
