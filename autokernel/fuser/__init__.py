@@ -12,6 +12,8 @@ from contextlib import ExitStack, contextmanager
 from autokernel.backends import pretend
 from autokernel.errors import CannotLower
 from autokernel.fuser.emit.cpp import CppWriter
+from autokernel.fuser.emit.cuda import CudaWriter
+from autokernel.fuser.emit.triton import TritonWriter
 from autokernel.fuser.emit.writer import Writer
 from autokernel.fuser.forward import Forward
 from autokernel.fuser.module import Skeleton, assemble
@@ -22,7 +24,11 @@ from autokernel.records import Backend, Candidate, Target, Task
 __all__ = ["propose"]
 
 MAX_OPS = 2000
-_WRITERS: dict[Backend, tuple[type[Writer], str]] = {Backend.CPP: (CppWriter, "C++")}
+_WRITERS: dict[Backend, tuple[type[Writer], str]] = {
+    Backend.CPP: (CppWriter, "C++"),
+    Backend.TRITON: (TritonWriter, "Triton"),
+    Backend.CUDA: (CudaWriter, "CUDA C++"),
+}
 
 
 def propose(task: Task, target: Target, backend: Backend) -> list[Candidate]:

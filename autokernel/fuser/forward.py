@@ -27,7 +27,7 @@ from autokernel.graphs import ops
 
 # These take the same arguments as their ATen ops, and cost less to call.
 _PUBLIC = {"linear": "torch.nn.functional.linear", "matmul": "torch.matmul", "bmm": "torch.bmm", "mm": "torch.mm"}
-_GLOBALS = "self torch aten math triton tl refuse laid_out device min max len str float getattr"
+_GLOBALS = "self torch aten math triton tl refuse laid_out device min max len str float getattr height width warps grid block functools libdevice row_tile row_block row_max row_min multiply"
 
 
 def _tuple(items: Any) -> str:
@@ -88,7 +88,8 @@ class Forward:
             reads = [at for at, line in enumerate(self.lines) if ".stride()" in line and _share_word(line, text, self.strides)]
             self.lines[reads[-1] + 1 : reads[-1] + 1] = refusal([text])
         uses_device = any("device=device" in line for line in self.lines)
-        device = [f"device = {self.variables[next(iter(trace.sources))]}.device"] if uses_device else []
+        widest = max(trace.sources, key=lambda node: ops.value(node).ndim)  # a scalar may be on the CPU
+        device = [f"device = {self.variables[widest]}.device"] if uses_device else []
         self.lines[:0] = [*start, *derived, *refusal(checks), *device]
 
     def _attributes(self) -> list[tuple[str, Size]]:

@@ -99,8 +99,7 @@ def assemble(skeleton: Skeleton, forward: Forward, language: str) -> str:
     imports += [text for kernel in kernels for text in kernel.imports]
     tune = {name: options for kernel in kernels for name, options in kernel.tune.items()}
     constants = "TUNE = {\n" + "".join(f'    "{name}": {json.dumps(options)},\n' for name, options in tune.items()) + "}"
-    if any("CONSTANTS" in text for kernel in kernels for text in (kernel.definition, *kernel.launch)):
-        constants += "\nCONSTANTS = {name: options[0] for name, options in TUNE.items()}"
+    constants += "\nCONSTANTS = {name: options[0] for name, options in TUNE.items()}"
     if re.search(r"\baten\.", "\n".join(forward.lines)):
         constants += "\naten = torch.ops.aten"
     parts = [

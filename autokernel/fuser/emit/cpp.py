@@ -9,7 +9,7 @@ import torch
 
 from autokernel.fuser import ir
 from autokernel.fuser.emit.helpers import defined_in, with_helpers
-from autokernel.fuser.emit.writer import C_WORDS, UNARY, Emitted, Text, Writer, c_literal, times, wrapped
+from autokernel.fuser.emit.writer import C_WORDS, UNARY, Emitted, Text, Writer, c_literal, stored, times, wrapped
 from autokernel.fuser.ir import Axis, Const, Expr, Index, Kind, Load, Op, Position, Reduce, Scalar, Store
 from autokernel.fuser.nests import Machine, loads
 from autokernel.fuser.schedule import Pass
@@ -123,8 +123,7 @@ class CppWriter(Writer):
         return self.call(name, args)
 
     def _store(self, store: Store) -> None:
-        value, dtype = store.value, store.buffer.dtype
-        raw = _encode(dtype, self.value(value.args[0] if isinstance(value, Op) and value.dtype is dtype else value).source)
+        raw = _encode(store.buffer.dtype, self.value(stored(store)).source)
         address, step = self.address(store.buffer, store.index), self._step(store.index, store.buffer.name)
         if self.lanes is None:
             self.line(f"store({address}, {raw}, 1);")

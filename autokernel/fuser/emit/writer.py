@@ -16,7 +16,7 @@ import sympy
 from autokernel.fuser import ir
 from autokernel.fuser.ir import Axis, Buffer, Const, Expr, Index, Kind, Load, Op, Position, Reduce, Scalar
 from autokernel.fuser.names import Names
-from autokernel.fuser.nests import Machine, indices
+from autokernel.fuser.nests import Machine
 from autokernel.fuser.schedule import Kernel
 from autokernel.fuser.sizes import Size, Sizes, python
 
@@ -49,6 +49,7 @@ _INFIX = {
     **{"eq": ("==", LOOSE), "ne": ("!=", LOOSE), "and": ("&", LOOSE), "or": ("|", LOOSE), "xor": ("^", LOOSE)},
     **{"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT), "rem": ("%", PRODUCT)},
 }
+GPU = Machine(min_tasks=128, rows_per_task=32, min_columns=4096)
 _NOUNS = {"sum": "total", "prod": "product", "max": "largest", "peak": "largest", "min": "smallest"}
 _NOUNS |= {"sub": "diff", "rounded_sub": "diff", "mul": "scaled", "div": "ratio", "exp": "grown", "rsqrt": "scale"}
 C_WORDS = """
@@ -205,19 +206,37 @@ class Writer(ABC):
         scalars = (python(size) if kind is Kind.INT else f"float({python(size)})" for size, kind in self.scalars)
         return [*(buffer.name for buffer in self.pointers), *scalars]
 
+    def unflatten(self, axes: Sequence[Axis], flat: str, divide: str) -> Iterator[tuple[str, str]]:
+        """Each axis's variable, and its value at position `flat` of the loop over all of them."""
+        for place, axis in enumerate(axes if len(axes) > 1 else ()):
+            inside = self.size(ir.extent(axes[place + 1 :]))
+            quotient = flat if inside == "1" else f"{flat} {divide} {inside}"
+            yield self.axis_names[axis], f"{quotient} % {self.size(axis.size)}" if place else quotient
+
+    def flat_name(self, axes: Sequence[Axis], wish: str) -> str:
+        return self.axis_names[axes[0]] if len(axes) == 1 else self.names.new(wish)
+
     def needs_64_bits(self) -> bool:
         """Whether an offset may pass 32 bits in the task's span. If not, `forward` refuses calls where one would."""
         kernel = self.kernel
         ends = [ir.extent(axes) for axes in (kernel.rows, *self.column_sets)]
         ends += [buffer.span for buffer in self.pointers]
+        for value in ir.walk(kernel.roots):
+            if isinstance(value, Position):  # these need not lie in any buffer
+                steps = (factor * axis.size for axis, factor in value.index.terms if isinstance(axis, Axis))
+                ends.append(sum(step * sympy.sign(self.sizes.hint(step)) for step in (*steps, value.index.constant)))
         if any(self.sizes.most(end) >= 2**30 for end in ends):
             return True
-        if any(isinstance(value, Position) for value in ir.walk(kernel.roots)):  # these need not lie in any buffer
-            return any(index.terms for index in indices(kernel.roots))
         for end in dict.fromkeys(ends):
             if end.free_symbols and not any(other != end and self.sizes.surely_at_most(end, other) for other in ends):
                 self.sizes.require(f"{python(end)} < {2**31 - 2**24}")  # with room for a block past the end
         return False
+
+
+def stored(store: ir.Store) -> Expr:
+    """The value to store, without a rounding that the store does anyway."""
+    value = store.value
+    return value.args[0] if isinstance(value, Op) and value.dtype is store.buffer.dtype else value
 
 
 def wrapped(opening: str, items: Sequence[str], closing: str, indent: str = "    ", width: int = 110) -> list[str]:

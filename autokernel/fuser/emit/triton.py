@@ -1,0 +1,234 @@
+"""Triton. A program takes a tile of ROWS by COLUMNS: whole rows if they fit in registers, else a loop over them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from autokernel.fuser import ir
+from autokernel.fuser.emit.writer import ATOM, GPU, UNARY, Emitted, Text, Writer, float_literal, stored, wrapped
+from autokernel.fuser.ir import Axis, Const, Expr, Index, Kind, Load, Op, Position, Reduce, Scalar, Store
+from autokernel.fuser.schedule import Axes, Pass
+from autokernel.fuser.sizes import python
+
+_TYPES = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int64", Kind.FLOAT: "tl.float32"}
+_IN_LANGUAGE = {name: f"tl.{name}" for name in ("abs", "where", "rsqrt", "floor", "ceil")} | {"sqrt": "tl.sqrt_rn"}
+_LONGEST_HELD_ROW = 8192  # 16 values a thread with 16 warps, which leaves registers for several tensors
+_LONGEST_COMPILED_ROW = 65536
+
+_HELPERS = {
+    "row_tile": '''@functools.cache
+def row_tile(columns, most):
+    """A program's rows, columns and warps, with at most `most` columns."""
+    width = min(1 << (columns - 1).bit_length(), most)
+    height = max(CONSTANTS["TILE"] // width, 1)
+    return height, width, min(max(height * width // (32 * CONSTANTS["PER_THREAD"]), 1), 16)''',
+    "row_max": '''@triton.jit
+def row_max(x):
+    """Unlike tl.max, this keeps NaN."""
+    return tl.max(x, 1, keep_dims=True) + tl.sum(tl.where(x != x, x, 0.0), 1, keep_dims=True)''',
+    "row_min": '''@triton.jit
+def row_min(x):
+    """Unlike tl.min, this keeps NaN."""
+    return tl.min(x, 1, keep_dims=True) + tl.sum(tl.where(x != x, x, 0.0), 1, keep_dims=True)''',
+    "multiply": """@triton.jit
+def multiply(a, b):
+    return a * b""",
+}
+_TUNE = {
+    "BLOCK": [1024, 512, 2048, 4096],
+    "WARPS": [4, 2, 8],
+    "TILE": [1024, 512, 2048, 4096],
+    "STEP": [4096, 2048, 8192],
+    "ACROSS": [32, 8, 16, 64],
+    "PER_THREAD": [8, 4, 16],
+}
+
+
+def _literal(constant: Const) -> Text:
+    if constant.kind is not Kind.FLOAT:
+        return Text(str(constant.value), UNARY if constant.value < 0 else ATOM)
+    text = float_literal(constant.value)
+    if not math.isfinite(float(text)):
+        return Text(f'float("{text}")')
+    # The short text of float32's largest number is larger than it, and Triton would take it for a float64.
+    return Text(repr(float(np.float32(text))) if abs(float(text)) > 1e38 else text, UNARY if text[0] == "-" else ATOM)
+
+
+class TritonWriter(Writer):
+    machine = GPU
+    reserved = (*_HELPERS, *"tl libdevice float range start live num_warps num_stages grid debug warmup".split())
+    indent, closing = "    ", ""
+
+    def declare(self, name: str, kind: Kind, source: str) -> None:
+        self.line(f"{name} = {source}")
+
+    def _number(self, value: Const | Scalar) -> Text:
+        return _literal(value) if isinstance(value, Const) else Text(self.size(value.value, "count", value.kind))
+
+    def _mask(self, index: Index) -> str:
+        masks = [name for axes, name in self.masks.items() if index.axes.intersection(axes)]
+        return f", mask={' & '.join(masks)}" if masks else ""
+
+    def leaf(self, value: Const | Scalar | Position | Load) -> Text:
+        if isinstance(value, Const | Scalar):
+            return Text(f"tl.full([1], {self._number(value).source}, {_TYPES[value.kind]})")
+        if isinstance(value, Position):
+            offset = self.offset(value.index, "index")
+            return Text(f"{offset if offset.isidentifier() else f'({offset})'}.to(tl.int64)")
+        load = f"tl.load({self.address(value.buffer, value.index)}{self._mask(value.index)})"
+        is_wide = value.buffer.dtype in (torch.float32, torch.int64)
+        return Text(load if is_wide else f"{load}.to({_TYPES[value.kind]})")
+
+    def _operands(self, args: Sequence[Expr]) -> list[Text]:
+        """A number is written bare where the tensor beside it gives it its type."""
+        numbers = [isinstance(arg, Const | Scalar) for arg in args]
+        return [
+            self._number(arg) if isinstance(arg, Const | Scalar) and not all(numbers) and _is_tame(arg) else self.value(arg)
+            for arg in args
+        ]
+
+    def operation(self, value: Op) -> Text:
+        name, args = value.name, value.args
+        if name == "quot":
+            return self.infix("div", *self._operands(args), sign="//")  # type: ignore[misc]
+        if self.is_infix(value) or name == "rounded_sub":
+            return self.infix(name.removeprefix("rounded_"), *self._operands(args))  # type: ignore[arg-type]
+        if name == "neg" and value.kind is Kind.FLOAT:  # Triton's own minus is 0 - x, which loses the sign of zero
+            return self.infix("mul", Text("-1.0", UNARY), self.value(args[0]))
+        if name in ("neg", "not"):
+            return Text(f"{'-' if name == 'neg' else '~'}{self.value(args[0]).at_least(ATOM)}", UNARY)
+        if name in ("convert", "narrow"):
+            through = f".to({str(value.dtype).replace('torch', 'tl')})" if value.dtype else ""
+            return Text(f"{self.value(args[0]).at_least(ATOM)}{through}.to({_TYPES[value.kind]})")
+        if name in ("max", "min"):
+            return Text(_combine(name, value.kind, *(text.source for text in self._operands(args))))
+        if name == "where":
+            return Text(f"tl.where({', '.join(text.source for text in (self.value(args[0]), *self._operands(args[1:])))})")
+        # tl.exp loses a digit or two for large arguments, which only float32 results can show.
+        is_coarse = all(buffer.dtype in (torch.float16, torch.bfloat16) for buffer in self.kernel.writes)
+        return self.call("tl.exp" if name == "exp" and is_coarse else _IN_LANGUAGE.get(name, f"libdevice.{name}"), args)
+
+    def _store(self, store: Store) -> None:
+        value = self.value(stored(store)).source
+        if store.index.terms:
+            self.line(f"tl.store({self.address(store.buffer, store.index)}, {value}{self._mask(store.index)})")
+        else:
+            self.line(f"tl.store({self.address(store.buffer, store.index)} + {self.row}, {value}, mask=live)")
+
+    def _indices(self, axes: Axes, flat: str, source: str, wish: str) -> None:
+        self.line(f"{flat} = {source}")
+        self.line(f"{self.masks[axes]} = {flat} < {self.size(ir.extent(axes), wish)}")
+        for name, position in self.unflatten(axes, flat, "//"):
+            self.line(f"{name} = {position}")
+
+    @contextmanager
+    def _sweep(self, sweep: Pass) -> Iterator[None]:
+        columns, width = sweep.columns, self.widths[sweep.columns]
+        tile = f"tl.arange(0, {width})[None, :]{self.widen}"
+        if self.held:
+            if columns not in self.indexed:
+                self.indexed.add(columns)
+                self._indices(columns, self.flat[columns], tile, "columns")
+            yield
+        else:
+            with self.block(f"for start in range(0, {self.size(ir.extent(columns), 'columns')}, {width}):"):
+                self._indices(columns, self.flat[columns], f"start + {tile}", "columns")
+                yield
+
+    def _pass(self, sweep: Pass) -> None:
+        starts = {each: _literal(ir.identity(each.name, each.kind)).source for each in sweep.reductions}  # type: ignore[arg-type]
+        tiles: dict[Reduce, str] = {}
+        if not self.held:
+            self.hoist(sweep.roots, sweep.columns)
+            for reduction, start in starts.items():
+                tiles[reduction] = self.names.new("running")
+                shape = f"[ROWS, {self.widths[sweep.columns]}]"
+                self.line(f"{tiles[reduction]} = tl.full({shape}, {start}, {_TYPES[reduction.kind]})")
+        with self._sweep(sweep):
+            for reduction, start in starts.items():
+                part = f"tl.where({self.masks[sweep.columns]}, {self.value(reduction.body).source}, {start})"
+                if self.held:
+                    tiles[reduction] = part
+                else:
+                    self.line(f"{tiles[reduction]} = {_combine(reduction.name, reduction.kind, tiles[reduction], part)}")
+            for store in sweep.stores:
+                self._store(store)
+        for reduction, tile in tiles.items():
+            self.known[reduction] = self.name_for(reduction)
+            self.line(f"{self.known[reduction]} = {_fold(reduction, tile)}")
+
+    def _body(self) -> None:
+        kernel = self.kernel
+        self.widen = ".to(tl.int64)" if self.needs_64_bits() else ""
+        longest = max((self.sizes.most(ir.extent(columns)) for columns in self.column_sets), default=0)
+        self.held = not kernel.across and longest <= _LONGEST_HELD_ROW
+        self.indexed: set[Axes] = set()
+        self.masks: dict[tuple[Axis, ...], str] = {kernel.rows: "live"}
+        self.masks |= {columns: self.names.new("inside") for columns in self.column_sets}
+        self.flat = {columns: self.flat_name(columns, "column") for columns in self.column_sets}
+        self.widths = {columns: f"COLUMNS{k or ''}" for k, columns in enumerate(self.column_sets)}
+        self.row = self.flat_name(kernel.rows, "row")
+        tile = "ROWS + tl.arange(0, ROWS)[:, None]" if kernel.passes else "BLOCK + tl.arange(0, BLOCK)"
+        self._indices(kernel.rows, self.row, f"tl.program_id(0){self.widen} * {tile}", "rows" if kernel.passes else "elements")
+        for sweep in kernel.passes:
+            self._pass(sweep)
+        for store in kernel.stores:
+            self._store(store)
+
+    def _tiling(self) -> tuple[list[str], str, list[str]]:
+        """The lines that choose the tile, its height, and the launch's keywords."""
+        if not self.kernel.passes:
+            return [], 'CONSTANTS["BLOCK"]', ['BLOCK=CONSTANTS["BLOCK"]', 'num_warps=CONSTANTS["WARPS"]']
+        lengths = [python(ir.extent(columns)) for columns in self.column_sets]
+        longest = lengths[0] if len(lengths) == 1 else f"max({', '.join(lengths)})"
+        most = 'CONSTANTS["TILE"] // CONSTANTS["ACROSS"]' if self.kernel.across else 'CONSTANTS["STEP"]'
+        for columns in self.column_sets if self.held else ():
+            if ir.extent(columns).free_symbols:
+                self.sizes.require(f"{python(ir.extent(columns))} <= {_LONGEST_COMPILED_ROW}")
+        choice = f"height, width, warps = row_tile({longest}, {_LONGEST_COMPILED_ROW if self.held else most})"
+        widths = ["width"] if len(lengths) == 1 else [f"row_tile({length}, width)[1]" for length in lengths]
+        keywords = [f"{name}={width}" for name, width in zip(self.widths.values(), widths, strict=True)]
+        return [choice], "height", ["ROWS=height", *keywords, "num_warps=warps"]
+
+    def emit(self) -> Emitted:
+        self._body()
+        choice, height, keywords = self._tiling()
+        if any(isinstance(value, Op) and value.name == "rounded_sub" for value in ir.walk(self.kernel.roots)):
+            keywords.append("enable_fp_fusion=False")
+        constants = ["ROWS", *self.widths.values()] if self.kernel.passes else ["BLOCK"]
+        parameters = [*self.pointers.values(), *self.scalars.values(), *(f"{name}: tl.constexpr" for name in constants)]
+        definition = "\n".join(["@triton.jit", *wrapped(f"def {self.name}(", parameters, "):"), *self.lines])
+        grid = f"grid = (({python(ir.extent(self.kernel.rows) - 1)}) // {height} + 1,)"
+        launch = [*choice, grid, *wrapped(f"{self.name}[grid](", [*self.arguments(), *keywords], ")")]
+        text = "\n".join([definition, *launch])
+        shared = {name: source for name, source in _HELPERS.items() if f"{name}(" in text or f" {name}," in text}
+        text += "".join(shared.values())
+        imports = ["import functools"] * bool(choice) + ["import triton", "import triton.language as tl"]
+        imports += ["from triton.language.extra import libdevice"] * ("libdevice." in text)
+        tune = {name: options for name, options in _TUNE.items() if f'CONSTANTS["{name}"]' in text}
+        return Emitted(definition, launch, tune, tuple(imports), shared)
+
+
+def _is_tame(number: Const | Scalar) -> bool:
+    """Whether Triton gives the bare number the type that it has here."""
+    return isinstance(number, Scalar) or (number.kind is not Kind.BOOL and not 0 < abs(number.value) < 2e-38)
+
+
+def _combine(name: str, kind: Kind, left: str, right: str) -> str:
+    if name in ("sum", "prod"):
+        return f"{left} {'+' if name == 'sum' else '*'} {right}"
+    nan = ", tl.PropagateNan.ALL" if kind is Kind.FLOAT and name != "peak" else ""
+    return f"tl.{ir.COMBINE[name]}imum({left}, {right}{nan})"
+
+
+def _fold(reduction: Reduce, tile: str) -> str:
+    if reduction.name == "prod":
+        return f"tl.reduce({tile}, 1, multiply, keep_dims=True)"
+    if reduction.name in ("max", "min") and reduction.kind is Kind.FLOAT:
+        return f"row_{reduction.name}({tile})"
+    return f"tl.{reduction.name.replace('peak', 'max')}({tile}, 1, keep_dims=True)"
