@@ -76,7 +76,9 @@ def _is_a_candidates(name: Any, opener: str) -> bool:
     path = os.fsdecode(name or "")
     if "/" not in path or opener.startswith(("autokernel.backends", "torch.", "triton.")):
         return False
-    installed = (sys.prefix + "/lib", sys.base_prefix + "/lib", "/usr/lib", "/lib")
+    installed = tuple(
+        f"{root}/{lib}/" for root in (sys.prefix, sys.base_prefix, "/usr", "") for lib in ("lib", "lib64")
+    )
     return not os.path.abspath(path).startswith(installed) and "/site-packages/" not in path
 
 
@@ -107,7 +109,7 @@ def _counted_loader(load: Callable[..., Any], monitor: Monitor) -> Callable[...,
                 errors = [line for line in str(error).splitlines() if re.search(r"\berror\b.*:", line)]
                 monitor.fail(KernelCompileError("\n".join(["The extension does not compile:", *errors])[:4000]))
             raise
-        on_gpu = bool(kwargs.get("cuda_sources") or kwargs.get("with_cuda") or args[2:3] and args[2])
+        on_gpu = bool(kwargs.get("cuda_sources") or kwargs.get("with_cuda") or any(args[2:3]))
         for name, function in list(getattr(module, "__dict__", {}).items()):
             if isinstance(function, BuiltinFunctionType):
                 setattr(module, name, counted(function, module.__file__, on_gpu))

@@ -16,9 +16,9 @@ from autokernel.errors import CannotEmulate, KernelCompileError, MachineError
 FILE_NAME = "kernel.cu"
 _INSTALL = 'Install the nvrtc extra: pip install "autokernel[nvrtc]"'
 _WHEEL_HEADERS = re.compile(
-    r'cannot open source file "(cuda_(fp16|bf16|runtime|pipeline)\.h|mma\.h|crt/\S+|nv/target)"'
+    r'(?:cannot|could not) open source file "(cuda_(fp16|bf16|runtime|pipeline)\.h|mma\.h|crt/\S+|nv/target)"'
 )
-_CUPY_HEADERS = re.compile(r'cannot open source file "(cupy/\S+)"')
+_CUPY_HEADERS = re.compile(r'(?:cannot|could not) open source file "(cupy/\S+)"')
 
 # Makes the compiler write four bytes for each parameter into the PTX: pointer depth, type letter and size.
 _PARAMETERS = r"""
@@ -177,7 +177,9 @@ def _failure(log: str, arch: str) -> Exception:
     if header := _CUPY_HEADERS.search(log):
         return CannotEmulate(f"The kernel includes {header[1]}, which comes only with the real CuPy.")
     hint = ""
-    if re.search(r'cannot open source file|identifier "(u?int\d+_t|INFINITY|NAN|FLT_\w+)" is undefined', log):
+    if re.search(
+        r'(?:cannot|could not) open source file|identifier "(u?int\d+_t|INFINITY|NAN|FLT_\w+)" is undefined', log
+    ):
         hint = (
             "NVRTC has no C or C++ standard headers. Write `long long` for int64_t and `__int_as_float(0x7f800000)` "
             "for INFINITY, or include <cuda/std/cstdint> and <cuda/std/limits>."

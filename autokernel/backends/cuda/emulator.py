@@ -142,8 +142,12 @@ class Program:
         return self._lines[return_address]
 
     def _quote(self, line: int) -> str:
-        lines = self._source.code.split("\n")
-        return f"\n{FILE_NAME}({line}): {lines[line - 1].strip()}" if 0 < line <= len(lines) else ""
+        lines, number = {}, 1
+        for text in self._source.code.split("\n"):
+            lines[number] = text.strip()
+            renumbered = re.match(r"#line (\d+)", text)
+            number = int(renumbered[1]) if renumbered else number + 1
+        return f"\n{FILE_NAME}({line}): {lines[line]}" if line in lines else ""
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,8 @@ def has_narrow_offsets(ptx: str) -> bool:
     `(size_t)row * width` is fine even when `row` is such a multiple, because the large product has 64 bits.
     """
     instructions = [(op, result, operands.split(", ")) for op, result, operands in _INSTRUCTION.findall(ptx)]
-    from_block, scaled = {"%ctaid.x", "%ctaid.y", "%ctaid.z"}, set()
+    from_block = {"%ctaid.x", "%ctaid.y", "%ctaid.z"}
+    scaled: set[str] = set()
     for op, result, operands in instructions * 2:  # twice, for values that come round a loop
         if op.endswith("32") and not re.search(r"wide|64|^ld|^div|^rem|^shr|^and", op):
             if from_block.intersection(operands):

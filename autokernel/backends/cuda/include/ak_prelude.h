@@ -14,7 +14,7 @@ constexpr int warpSize = 32;
 #define __constant__
 #define __grid_constant__
 #define __restrict__
-#define __forceinline__ inline
+#define __forceinline__
 #define __noinline__
 #define __launch_bounds__(...)
 #define __maxnreg__(...)

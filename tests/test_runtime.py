@@ -1,0 +1,123 @@
+"""`cpp_kernel` and the build cache. `cuda_kernel` is tested with the CUDA backend."""
+
+import ast
+import random
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from autokernel import runtime
+from autokernel.runtime import cpp_kernel
+
+ECHO = """
+typedef long Count;
+extern "C" void echo(double* out, signed char a, const float* maybe, unsigned short b, float c, Count d, bool e,
+                     double f, int g, unsigned long h, const unsigned short* bits) {
+  double values[] = {1. * a, maybe ? *maybe : -1., 1. * b, c, 1. * d, 1. * e, f, 1. * g, 1. * h, 1. * *bits, ADDED};
+  for (double value : values) *out++ = value;
+}"""
+ONE = torch.ones(1, dtype=torch.bfloat16)
+echo = cpp_kernel(ECHO, "echo", defines={"ADDED": 7})
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOKERNEL_CACHE", str(tmp_path))
+    return tmp_path / "kernels"
+
+
+def test_arguments_arrive_as_the_signature_says():
+    draw, out = random.Random(0), torch.empty(11, dtype=torch.float64)
+    for _ in range(200):
+        a, b, d, g = (draw.randrange(*span) for span in ((-128, 128), (65536,), (-(2**50), 2**50), (-(2**31), 2**31)))
+        c, e, f, maybe = draw.randrange(1000), draw.random() < 0.5, draw.random(), draw.choice([None, torch.ones(1)])
+        echo(out, a, maybe, b, c, d, e, f, g, 2**63, ONE)
+        assert out.tolist() == [a, -1 if maybe is None else 1, b, c, d, e, f, g, 2**63, 0x3F80, 7]
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "message"),
+    [
+        (0, torch.empty(11), "Argument 1 of echo points to .*float64, but the tensor is torch.float32"),
+        (2, torch.empty(1, device="meta"), "Argument 3 of echo must be on the CPU"),
+        (10, torch.empty(1), "Argument 11 of echo points to"),
+        (8, 2**31, "do not fit"),
+        (8, 1.5, "do not fit"),
+        (2, "text", "do not fit"),
+        (slice(1, 3), [], "takes 11 arguments, but was given 9"),
+    ],
+)
+def test_wrong_arguments_are_refused(index, value, message):
+    arguments = [torch.empty(11, dtype=torch.float64), 0, None, 0, 0, 0, 0, 0, 0, 0, ONE]
+    arguments[index] = value
+    with pytest.raises(TypeError, match=message):
+        echo(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ('extern "C" void k() {\n  oops;\n}', r"k\.cpp:2:.*oops"),
+        ("void missing(); void k() { missing(); }", "undefined reference"),
+        ("struct S { int a; }; void k(S) {}", "parameters must be pointers, ints or floats"),
+    ],
+)
+def test_a_failed_build_says_why_and_leaves_nothing(cache, source, message):
+    with pytest.raises(runtime.BuildError, match=message):
+        cpp_kernel(source, "k")()
+    assert list(cache.iterdir()) == []
+
+
+def test_no_compiler(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    with pytest.raises(runtime.MissingToolError, match="Install g"):
+        cpp_kernel("void k() {}", "k")()
+
+
+def test_an_exception_in_a_kernel_is_raised_in_python():
+    kernel = cpp_kernel('#include <stdexcept>\nvoid k(int n) { if (n) throw std::range_error("too wide"); }', "k")
+    kernel(0)
+    with pytest.raises(RuntimeError, match="k threw: too wide"):
+        kernel(1)
+
+
+def test_builds_at_once_agree_and_any_change_builds_anew(cache, monkeypatch):
+    with ThreadPoolExecutor(3) as pool:
+        (first,) = set(pool.map(lambda _: runtime.build_library("int a;", "k", []), range(3)))
+    built = first.stat().st_mtime_ns
+    assert runtime.build_library("int a;", "k", []).stat().st_mtime_ns == built
+    runtime.build_library("int b;", "k", [])
+    runtime.build_library("int a;", "k", ["-O1"])
+    monkeypatch.setattr(runtime, "_processor", lambda: "another")
+    runtime.build_library("int a;", "k", [])
+    assert [path.suffix for path in cache.iterdir()] == [".so"] * 4
+
+
+def test_kernels_use_torchs_threads():
+    source = (
+        "#include <omp.h>\nvoid k(int* n) {\n#pragma omp parallel\n#pragma omp master\n*n = omp_get_num_threads(); }"
+    )
+    kernel, count, before = cpp_kernel(source, "k"), torch.zeros(1, dtype=torch.int32), torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            caller = threading.Thread(target=kernel, args=(count,))
+            caller.start()
+            caller.join()
+            assert count.item() == threads
+    finally:
+        torch.set_num_threads(before)
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libgomp" in line}
+    assert len(mapped) == 1
+
+
+def test_it_imports_only_what_an_exported_library_has():
+    nodes = list(ast.walk(ast.parse(Path(runtime.__file__).read_text())))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"torch", "cupy", "numpy"}
