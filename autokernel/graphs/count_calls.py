@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map
 
 
@@ -89,7 +90,7 @@ def _step(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Call | None]:
         value = _like_traced(node)
         if (value.dtype, value.stride()) == (args[0].dtype, args[0].stride()) and not named.get("train"):
             return args[0], None
-    elif op.is_view or name in _UNMARKED_VIEWS:
+    elif (op.is_view or name in _UNMARKED_VIEWS) and not _sized_by_data(node):
         value = op(*args, **kwargs)
         if {storage(view) for view in tensors_in(value)} <= {storage(base) for base in tensors_in(args)}:
             return value, None
@@ -106,6 +107,11 @@ def _step(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Call | None]:
     return value, Call(op, name, named, tensors_in(value), in_place=False)
 
 
+def _sized_by_data(node: fx.Node) -> bool:
+    traced = tensors_in([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return any(map(has_free_unbacked_symbols, traced))
+
+
 def _by_name(op: torch._ops.OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     parameters = op._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | dict(kwargs)
@@ -120,5 +126,7 @@ def _on_meta(value: Any) -> Any:
     if isinstance(value, Tensor):
         shape, strides = tree_map(_on_meta, (tuple(value.shape), value.stride()))
         return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
-    # A symbolic size stands for the size that was traced. Reading the hint adds no guard.
-    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    # A symbolic size stands for the size that was traced. One that depends on the data could be tiny, so it is 1.
+    return 1 if value.node.hint is None else value.node.hint

@@ -41,7 +41,8 @@ _CELLS = names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 _POOL = re.compile(r"(?:max|avg)_pool([123])d(?:_with_indices)?")
 # Each element of the result is one element of the operand that is named.
 _GATHERS = {"embedding": "weight", "upsample_nearest1d": "input", "upsample_nearest2d": "input"} | dict.fromkeys(
-    names("index _unsafe_index index_select gather take take_along_dim pad constant_pad_nd"), "self"
+    names("index _unsafe_index index_select masked_select gather take take_along_dim slice narrow pad constant_pad_nd"),
+    "self",
 )
 _SCATTERS = names("index_put index_copy index_add index_fill scatter scatter_add scatter_reduce put")
 _SHAPE_ONLY = names(
@@ -158,6 +159,14 @@ def _recurrent(call: Call) -> float:
     return 2 * math.prod(steps.shape[:-1]) * sum(weight.numel() for weight in tensors_in(weights) if weight.dim() == 2)
 
 
+def _attention_layer(call: Call) -> float:
+    """The fused forms of nn.MultiheadAttention and nn.TransformerEncoderLayer: projections, and attention."""
+    tokens = call.args["src" if "src" in call.args else "query"]
+    matrices = (tensor for name, tensor in call.operands() if "weight" in name and tensor.dim() == 2)
+    projections = math.prod(tokens.shape[:-1]) * sum(matrix.numel() for matrix in matrices)
+    return 2 * (projections + 2 * tokens.numel() * tokens.shape[-2])
+
+
 def _bilinear(call: Call) -> float:
     return 2 * call.results[0].numel() * math.prod(call.args["weight"].shape[1:])
 
@@ -176,6 +185,8 @@ _RULES: dict[str, tuple[Family, Callable[[Call], float]]] = {
     **dict.fromkeys(_CELLS, (Family.PRODUCT, _recurrent)),
     "scaled_dot_product_attention": (Family.ATTENTION, _attention),
     "_scaled_dot_product_flash_attention_for_cpu": (Family.ATTENTION, _attention),
+    "_native_multi_head_attention": (Family.ATTENTION, _attention_layer),
+    "_transformer_encoder_layer_fwd": (Family.ATTENTION, _attention_layer),
     "bilinear": (Family.PRODUCT, _bilinear),
     "cdist": (Family.PRODUCT, _distances),
     "addbmm": (Family.PRODUCT, _summed_products),

@@ -96,7 +96,7 @@ def measure_cpu() -> Measured:
     caches = tuple(CacheLevel(bytes=size, bandwidth=rate) for size, rate in zip(held, bandwidths, strict=False))
     source = f"calibrated on {loops.threads} threads"
     peaks = Peaks(flops=flops, bandwidth=bandwidths[-1], caches=caches, source=source)
-    return Measured(peaks, busy=loops.running < 0.9 * loops.elapsed)
+    return Measured(peaks, busy=bool(loops.running < 0.9 * loops.elapsed))
 
 
 def measure_gpu(device: str, side: int = 4096, copy_bytes: int = 1 << 29) -> Measured:

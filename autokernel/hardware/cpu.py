@@ -52,7 +52,7 @@ def cache_sizes() -> list[int]:
         levels[number] += nbytes
     if levels:
         return [levels[number] for number in sorted(levels)]
-    return [int(size) for key in ("l1d", "l2", "l3") if (size := _sysctl(f"hw.{key}cachesize")) not in ("", "0")]
+    return [int(text) for key in ("l1d", "l2", "l3") if (text := _sysctl(f"hw.{key}cachesize")) not in ("", "0")]
 
 
 def _cpuinfo() -> dict[str, str]:

@@ -200,6 +200,22 @@ def test_symbolic_sizes_count_as_traced():
     assert count(trace(torch.ones(5, 8))).fused.bytes == 2 * 3 * 4 * 4
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: x[x > 0] * 2, lambda x: x.unique().sum(), lambda x: x[x > 0].view(-1)[:5].exp()]
+)
+def test_a_size_that_depends_on_the_data_counts_as_one(function):
+    work = count(make_fx(function, tracing_mode="fake", pre_dispatch=True)(torch.ones(100))).fused
+    assert (work.bytes_read, work.bytes_written) == (400, 4)
+
+
+def test_a_fused_attention_layer():
+    def layer(x, qkv, qkv_bias, out, out_bias):
+        return torch.ops.aten._native_multi_head_attention(x, x, x, 8, 2, qkv, qkv_bias, out, out_bias)[0]
+
+    work = fused(layer, meta(3, 5, 8), meta(24, 8), meta(24), meta(8, 8), meta(8))
+    assert products(work) == 2 * 15 * 8 * (24 + 8) + 4 * 3 * 5 * 5 * 8
+
+
 def test_sizes_past_any_memory():
     work = fused(lambda x: (x[:, 1:] + x[:, :-1]).relu(), meta(2**24, 2**24))
     assert work.bytes_read == 2**50
