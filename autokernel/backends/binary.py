@@ -14,7 +14,7 @@ from autokernel.errors import MachineError
 
 _SASS_LOAD = re.compile(r"\b(?:LDG|LDGSTS|LD)((?:\.\w+)+)")
 _SASS_BULK_LOAD = re.compile(r"\b(?:UTMALDG|UBLKCP)\b")
-_SASS_TENSOR_CORE = re.compile(r"\b(?:[HIBDQ]G?MMA|UTC\w*MMA)\b")
+_SASS_TENSOR_CORE = re.compile(r"\b(?:[HIBDOQ]G?MMA|UTC\w*MMA)\b")
 _AMD_LOAD = re.compile(r"\b(?:global|buffer|flat)_load_(?:lds_)?[us]?(byte|short|dwordx\d|dword)")
 _AMD_BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
 

@@ -7,6 +7,7 @@ would not do: it is switched off inside custom ops, which is where an applied li
 
 from __future__ import annotations
 
+import dis
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,7 @@ from autokernel.backends.patching import patched
 from autokernel.records import Target
 
 _TOLD_THE_TRUTH = frozenset({"torch", "functorch", "triton", "autokernel", ""})
+_LOOKUPS = {code for name, code in dis.opmap.items() if name.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))}
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full
     full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint
@@ -98,8 +100,13 @@ def gpu(device: Literal["cpu", "meta"], target: Target | None = None) -> Iterato
             "device": _class_like(torch.device, make_device),
             "Generator": _class_like(torch.Generator, lambda device="cpu": torch.Generator()),
         }
+        if target is not None:
+            functions["autocast"] = pretend_cuda.autocast
+            stack.enter_context(_module_shows(torch.amp, {"autocast": pretend_cuda.autocast}))
+            stack.enter_context(_module_shows(torch.cuda.amp, {"autocast": pretend_cuda.cuda_autocast}))
         stack.enter_context(_module_shows(torch, functions | classes, to_layers=frozenset(_FACTORIES)))
-        stack.enter_context(_module_shows(torch.cuda, pretend_cuda.functions(target)))
+        for module in (torch.cuda, torch.accelerator):
+            stack.enter_context(_module_shows(module, pretend_cuda.functions(target)))
 
         methods = {name: _placing(getattr(torch.Tensor, name)) for name in _METHODS}
         methods |= {"cuda": _cuda, "pin_memory": lambda self: self, "record_stream": lambda self, stream: None}
@@ -166,10 +173,14 @@ def _class_like(real: type, make: Callable[..., Any]) -> type:
     return type("StandIn", (type,), behaviour)(real.__name__, (), {})
 
 
-def _is_shown(frame: FrameType, to_layers: bool) -> bool:
+def _is_shown(frame: FrameType, name: str, to_layers: bool) -> bool:
     """Whether this code sees a stand-in. `torch.nn` layers pass the user's device on, so they see those that place."""
     module = frame.f_globals.get("__name__") or ""
-    return module.partition(".")[0] not in _TOLD_THE_TRUTH or (to_layers and module.startswith("torch.nn.modules."))
+    if module.partition(".")[0] in _TOLD_THE_TRUTH and not (to_layers and module.startswith("torch.nn.modules.")):
+        return False
+    # Dynamo checks its guards from C++, under a user's frame that is making a call and not looking `name` up.
+    code = frame.f_code
+    return code.co_code[frame.f_lasti] in _LOOKUPS or ("getattr" in code.co_names and name in code.co_consts)
 
 
 class _TensorAttribute:
@@ -180,7 +191,7 @@ class _TensorAttribute:
 
     def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
         # On the class it is always the real one: PyTorch's C++ looks it up there to tell `__torch_function__`.
-        shown = tensor is not None and _is_shown(sys._getframe(1), self.to_layers)
+        shown = tensor is not None and _is_shown(sys._getframe(1), self.real.__name__, self.to_layers)
         return (self.stand_in if shown else self.real).__get__(tensor, owner)
 
 
@@ -190,7 +201,7 @@ def _module_shows(
 ) -> Iterator[None]:
     def attribute(name: str) -> property:
         def get(_: ModuleType) -> Any:
-            return stand_ins[name] if _is_shown(sys._getframe(1), name in to_layers) else vars(module)[name]
+            return stand_ins[name] if _is_shown(sys._getframe(1), name, name in to_layers) else vars(module)[name]
 
         return property(get, lambda _, value: vars(module).__setitem__(name, value))
 

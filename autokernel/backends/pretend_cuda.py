@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from autokernel.errors import CannotEmulate
 from autokernel.records import Target
 
 MEMORY_BYTES = 80 << 30  # a target does not say how much it has, and nothing is allocated from it
@@ -24,6 +25,25 @@ class Event:
         pass
 
     record = wait = synchronize = _done
+
+    def elapsed_time(self, end: Event) -> NoReturn:
+        raise CannotEmulate("Only a GPU can time CUDA events.")
+
+
+class Graph:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise CannotEmulate("Only a GPU can capture a CUDA graph.", "Leave it out: the harness captures one itself.")
+
+
+def autocast(device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any) -> torch.autocast:
+    """PyTorch would switch off an autocast for an absent GPU, and the result would be too exact."""
+    if device_type == "cuda":
+        device_type, dtype = "cpu", dtype or torch.float16
+    return torch.autocast(device_type, dtype, *args, **kwargs)
+
+
+def cuda_autocast(enabled: bool = True, dtype: torch.dtype | None = None, cache_enabled: bool = True) -> torch.autocast:
+    return autocast("cuda", dtype, enabled, cache_enabled)
 
 
 class Stream(Event, nullcontext):
@@ -64,7 +84,7 @@ def properties(target: Target) -> SimpleNamespace:
 
 
 def functions(target: Target | None) -> dict[str, Any]:
-    """The members of `torch.cuda` to replace. Those that describe the GPU need a target."""
+    """The members of `torch.cuda` and `torch.accelerator` to replace. Those that describe the GPU need a target."""
     stream = Stream()
     answers: dict[str, Any] = {
         **dict.fromkeys(("synchronize", "set_device", "set_stream", "empty_cache", "init", "reset_peak_memory_stats")),
@@ -85,7 +105,12 @@ def functions(target: Target | None) -> dict[str, Any]:
     nvtx = SimpleNamespace(
         range=_returning(nullcontext()), **dict.fromkeys(("range_push", "range_pop", "mark"), _returning(None))
     )
-    classes = {"Stream": Stream, "Event": Event, "FloatTensor": torch.FloatTensor, "LongTensor": torch.LongTensor}
+    classes = {
+        "Stream": Stream,
+        "Event": Event,
+        **dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables"), Graph),
+        **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in ("Float", "Half", "Long", "Int")},
+    }
     return {name: _returning(answer) for name, answer in answers.items()} | classes | {"nvtx": nvtx}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from autokernel.backends import pretend
+from autokernel.errors import CannotEmulate
 from tests.backends.targets import H100, MI300
 
 
@@ -37,6 +38,7 @@ def test_every_way_to_ask_for_a_gpu_lands_on_the_stand_in(device, target):
             made.append(torch.ones(2))
         torch.cuda.current_stream().synchronize()
         torch.cuda.synchronize()
+        torch.accelerator.synchronize()
     assert [tensor.device.type for tensor in made] == [device] * len(made)
 
 
@@ -52,6 +54,22 @@ def test_with_a_target_tensors_and_torch_cuda_describe_it(device):
         assert torch.cuda.get_device_properties(x.device).multi_processor_count == 132
     with pretend.gpu(device, MI300):
         assert torch.cuda.get_device_capability() == (9, 4)
+
+
+@pytest.mark.parametrize(
+    "autocast", [lambda: torch.autocast("cuda"), lambda: torch.amp.autocast("cuda"), lambda: torch.cuda.amp.autocast()]
+)
+def test_autocast_loses_the_precision_that_it_would_on_a_gpu(autocast):
+    with pretend.gpu("cpu", H100), autocast():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float16
+
+
+def test_graphs_and_event_times_need_a_gpu():
+    with pretend.gpu("cpu", H100):
+        with pytest.raises(CannotEmulate):
+            torch.cuda.CUDAGraph()
+        with pytest.raises(CannotEmulate):
+            torch.cuda.Event(enable_timing=True).elapsed_time(torch.cuda.Event())
 
 
 def test_custom_ops_see_the_stand_in():

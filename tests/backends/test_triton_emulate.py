@@ -83,6 +83,9 @@ def shares(partial, total, HOW: tl.constexpr):
         tl.store(partial + me, 1.0)
         tl.debug_barrier()
         tl.store(total + me, tl.sum(tl.load(partial + tl.arange(0, 4))))
+    elif HOW == "reads the first":
+        tl.store(partial + me, 1.0)
+        tl.store(total + me, tl.load(partial))
     elif HOW == "first one clears":
         if me == 0:
             tl.store(total, 0.0)
@@ -96,7 +99,7 @@ def shares(partial, total, HOW: tl.constexpr):
             tl.store(total, tl.sum(tl.load(partial + tl.arange(0, 4))))
 
 
-@pytest.mark.parametrize("how", ["reads the others", "first one clears"])
+@pytest.mark.parametrize("how", ["reads the others", "reads the first", "first one clears"])
 def test_a_race_between_programs_is_a_fault(monitor, how):
     with pytest.raises(KernelFault, match="a race"):
         shares[(4,)](torch.zeros(4), torch.zeros(4), how)
@@ -111,8 +114,14 @@ def test_sound_sharing_is_no_race(monitor, how):
 
 @pytest.mark.parametrize(
     ("target", "precision", "rounds"),
-    [(H100, None, True), (H100, "ieee", False), (H100, "tf32x3", False), (T4, None, False)]
-    + [(MI300, None, False), (MI300, "tf32", True)],  # noqa: RUF005
+    [
+        (H100, None, True),
+        (H100, "ieee", False),
+        (H100, "tf32x3", False),
+        (T4, None, False),
+        (MI300, None, False),
+        (MI300, "tf32", True),
+    ],
 )
 def test_float32_products_round_as_the_target_does(target, precision, rounds):
     a, out = torch.full((16, 16), 1 + 2**-10 + 2**-11 + 2**-12), torch.empty(16, 16)

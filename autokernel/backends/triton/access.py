@@ -26,6 +26,10 @@ def _unsigned(function: np.ufunc) -> Callable[[np.ndarray, np.ndarray], np.ndarr
     return lambda old, new: function(old.view(f"u{old.itemsize}"), new.view(f"u{new.itemsize}")).view(old.dtype)
 
 
+def _swap_if_equal(old: np.ndarray, expected: np.ndarray, new: np.ndarray) -> np.ndarray:
+    return np.where(old == expected, new, old)
+
+
 _ATOMICS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "ADD": np.add,
     "FADD": np.add,
@@ -109,7 +113,7 @@ class AccessBuilder(BatchBuilder):
     def create_atomic_cas(
         self, pointer: TensorHandle, expected: TensorHandle, value: TensorHandle, *order: Any
     ) -> TensorHandle:
-        return self._atomic(lambda old, test, new: np.where(old == test, new, old), pointer, None, expected, value)
+        return self._atomic(_swap_if_equal, pointer, None, expected, value)
 
     def _atomic(
         self, function: Callable[..., np.ndarray], pointer: TensorHandle, mask: TensorHandle | None, *args: TensorHandle
@@ -130,7 +134,7 @@ class AccessBuilder(BatchBuilder):
     ) -> Iterator[_Lanes]:
         """Unless `every_program`, an access on which the batch agrees is made once."""
         widths = [len(handle.data) for handle in (pointer, mask, *others) if handle is not None]
-        lanes = _Lanes(self.programs if every_program or max(widths) > 1 else self.programs[:1], pointer, mask)
+        lanes = _Lanes(self.programs, pointer, mask, once=not every_program and max(widths) == 1)
         try:
             yield lanes
         except BadAccess as access:
@@ -208,9 +212,10 @@ class AccessBuilder(BatchBuilder):
 class _Lanes:
     """The lanes of one access that its mask leaves on."""
 
-    def __init__(self, batch: np.ndarray, pointer: TensorHandle, mask: TensorHandle | None) -> None:
-        self.batch = batch
-        self.shape = (len(batch), *pointer.data.shape[1:])
+    def __init__(self, batch: np.ndarray, pointer: TensorHandle, mask: TensorHandle | None, once: bool) -> None:
+        self.shared = once and len(batch) > 1
+        self.batch = batch[:1] if once else batch
+        self.shape = (len(self.batch), *pointer.data.shape[1:])
         self.mask = None if mask is None or compact(mask.data).all() else np.broadcast_to(mask.data, self.shape)
         self.addresses = self.gather(pointer.data)
 

@@ -130,7 +130,7 @@ class _Evaluator(CodeGenerator):
     def visit(self, node: ast.AST | None) -> Any:
         if self.is_users and isinstance(node, ast.stmt):
             self.evaluation.statement = (self.jit_fn, getattr(node, "lineno", 1))
-        return None if node is None else getattr(self, f"visit_{type(node).__name__}", self.generic_visit)(node)
+        return None if node is None else ast.NodeVisitor.visit(self, node)
 
     def _maybe_set_loc_to_name(self, value: Any, name: str) -> None:
         """Values have no place in any IR to name."""

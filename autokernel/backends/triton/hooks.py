@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from triton.runtime import driver
+from triton.runtime import cache, driver
 from triton.runtime.autotuner import Autotuner, Config
 from triton.runtime.jit import JITFunction
 
@@ -15,11 +15,10 @@ from autokernel.backends.monitor import Mode, Monitor
 from autokernel.backends.patching import patched
 from autokernel.backends.triton import compiled
 from autokernel.backends.triton.diagnosis import Unfit, compile_errors
-from autokernel.backends.triton.driver import AbsentDriver
-from autokernel.backends.triton.emulator import emulate
+from autokernel.backends.triton.driver import AbsentDriver, installation_key
 from autokernel.backends.triton.launch import Launch
-from autokernel.errors import KernelCompileError
-from autokernel.records import KernelFacts, Target
+from autokernel.errors import KernelCompileError, MachineError
+from autokernel.records import Backend, KernelFacts, Target
 
 Report = Callable[[], KernelFacts]  # put off, so that the launches which an autotuner times stay bare
 
@@ -37,6 +36,7 @@ def launches_routed(target: Target, mode: Mode, monitor: Monitor) -> Iterator[No
     with ExitStack() as stack:
         if mode is not Mode.NATIVE:
             stack.enter_context(patched(driver, _active=AbsentDriver(target, mode, monitor)))
+            stack.enter_context(patched(cache, triton_key=installation_key))
         stack.enter_context(patched(JITFunction, run=run))
         stack.enter_context(patched(Autotuner, run=tune))
         yield
@@ -62,7 +62,8 @@ class _Router:
         return result
 
     def tune(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.held = launched = []
+        launched: list[Report] = []
+        self.held = launched
         try:
             with self.monitor.launch():
                 self._require_gpu(tuner.base_fn.__name__)
@@ -75,7 +76,7 @@ class _Router:
                 else:
                     result = self._first_that_fits(tuner, configs[first:] + configs[:first], args, kwargs)
         finally:
-            self.held = None
+            self.held = tuner.nargs = None
         self._record(launched[:1] if self.mode is Mode.COMPILE else launched[-1:])
         return result
 
@@ -133,7 +134,7 @@ class _Router:
             with compile_errors(kernel.fn) if self.held is None else nullcontext():
                 result = self.real_run(kernel, *args, **kwargs)
             if not kwargs["warmup"]:
-                launched.append(lambda: compiled.facts(result, self.target, Launch.bind(kernel, args, kwargs)))
+                launched.append(lambda: self._facts_if_readable(result, Launch.bind(kernel, args, kwargs)))
             return result
 
         def build() -> Any:
@@ -146,6 +147,8 @@ class _Router:
             launch = Launch.bind(kernel, args, kwargs)
         limits.check_grid(kernel.__name__, self.target, launch.grid)
         if self.mode is Mode.EMULATE:
+            from autokernel.backends.triton.emulator import emulate  # no other mode pays for this import
+
             for hook in kernel.pre_run_hooks:
                 hook(*args, **launch.keywords)
             facts = emulate(launch, self.target, build)
@@ -157,6 +160,14 @@ class _Router:
         for warning in compiled.warnings(result, launch):
             self.monitor.warn(warning)
         return result
+
+    def _facts_if_readable(self, result: Any, launch: Launch) -> KernelFacts:
+        """A kernel that ran on the GPU is not failed because its binary cannot be read."""
+        try:
+            return compiled.facts(result, self.target, launch)
+        except MachineError as error:
+            self.monitor.warn(error.cause)
+            return KernelFacts(name=launch.kernel.__name__, backend=Backend.TRITON, grid=launch.grid)
 
     def _require_gpu(self, name: str) -> None:
         if self.target.gpu is None:

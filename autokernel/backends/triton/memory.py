@@ -40,6 +40,10 @@ class Access(Protocol):
     def programs(self) -> np.ndarray:
         """The program that owns each of those lanes."""
 
+    @property
+    def shared(self) -> bool:
+        """Whether one program's lanes stand for several programs'."""
+
 
 @dataclass(frozen=True)
 class _Storage:
@@ -70,7 +74,7 @@ class Memory:
                 raise CannotEmulate(f"`{name}` is on {tensor.device}, and emulation needs CPU tensors.")
             if storage._cdata not in self._by_identity:
                 real, size = storage.data_ptr(), storage.nbytes()
-                content = np.frombuffer((ctypes.c_char * size).from_address(real), np.uint8)
+                content = np.frombuffer(memoryview((ctypes.c_char * size).from_address(real)), np.uint8)
                 base = (2 * len(self.storages) + 3 << SPACING - 1) + real % 16
                 self.storages.append(_Storage(name, real, base, content, tensor.element_size()))
                 self._by_identity[storage._cdata] = self.storages[-1]
@@ -143,7 +147,8 @@ class Memory:
         if size not in storage.writers or self.polls > self._polls_before:
             return
         writers = storage.writers[size].take(index)
-        if len(raced := np.flatnonzero((writers > NOBODY) & (writers != access.programs[lanes] + 1))):
+        foreign = (writers > NOBODY) & (access.shared | (writers != access.programs[lanes] + 1))
+        if len(raced := np.flatnonzero(foreign)):
             raise BadAccess(
                 _lane(lanes, raced[0]),
                 f"element {index[raced[0]]} of `{storage.name}`, which another program stores: a race",
