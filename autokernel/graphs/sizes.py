@@ -1,0 +1,247 @@
+"""The same task at other sizes: those that its `SIZES` declares, or else other values of its module-level constants."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import random
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import product
+from math import prod
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from autokernel.errors import TaskError
+from autokernel.graphs.load import blame, load_task
+from autokernel.graphs.trace import build_on_meta, named_weights, to_meta
+from autokernel.records import Task
+
+_ARITHMETIC: dict[type, Callable[[int, int], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+}
+_SMALLEST_HALVED = 4  # smaller constants are kernel sizes, strides and dimensions far more often than sizes
+_FEWEST_DECLARED = 3  # shrinking keeps a declared size above 1, where every stride would be right
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A task with some of its sizes changed."""
+
+    original: Task
+    declared: dict[str, int] = field(default_factory=dict)  # the arguments of `get_inputs`
+    constants: dict[str, int] = field(default_factory=dict)  # named as by `size_constants`
+
+    @property
+    def task(self) -> Task:
+        return resize(self.original, self.constants) if self.constants else self.original
+
+    @property
+    def promised(self) -> bool:
+        """Whether the task itself asks for these sizes."""
+        return not self.constants
+
+    def __str__(self) -> str:
+        changed = ", ".join(f"{name}={size}" for name, size in (self.declared | self.constants).items())
+        return changed or "the task's own sizes"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The shapes of a task's tensors. `outputs` is None for a task that cannot run without values."""
+
+    inputs: list[tuple[int, ...]]
+    weights: list[tuple[int, ...]]
+    outputs: list[tuple[int, ...]] | None
+
+    @property
+    def activations(self) -> int:
+        return sum(map(prod, self.inputs + (self.outputs or [])))
+
+    @property
+    def elements(self) -> int:
+        return self.activations + sum(map(prod, self.weights))
+
+
+def size_constants(task: Task) -> dict[str, int]:
+    """The integers assigned at the top level of the file. Those in a tuple or list are named `shape[0]`, `shape[1]`."""
+    return {name: value for name, value, _ in _constants(task.source)}
+
+
+def resize(task: Task, constants: Mapping[str, int]) -> Task:
+    """The task with other values for some of its `size_constants`. Values derived from them follow."""
+    text = task.source.encode()  # the parser's columns count bytes
+    starts = [0]
+    for line in text.splitlines(keepends=True):
+        starts.append(starts[-1] + len(line))
+    for name, _, node in reversed(list(_constants(task.source))):
+        if name in constants and node.end_lineno is not None and node.end_col_offset is not None:
+            start, end = starts[node.lineno - 1] + node.col_offset, starts[node.end_lineno - 1] + node.end_col_offset
+            text = b"%s%d%s" % (text[:start], constants[name], text[end:])
+    return task.model_copy(update={"source": text.decode()})
+
+
+def footprint(sized: Sized) -> Footprint:
+    """Measures a task on meta tensors. Raises TaskError if it cannot be set up at these sizes."""
+    with torch.random.fork_rng(devices=[]):
+        model, inputs = build_on_meta(load_task(sized.task), sized.declared)
+    weights = named_weights(model)
+    try:
+        with blame(TaskError, "The task does not run on meta tensors"), torch.no_grad(), torch.device("meta"):
+            call, stand_ins = inputs.map(to_meta), {name: to_meta(weight) for name, weight in weights.items()}
+            outputs = _shapes(torch.func.functional_call(model, stand_ins, call.args, call.kwargs))
+    except TaskError:
+        outputs = None
+    return Footprint(_shapes(inputs.tensors()), _shapes(weights), outputs)
+
+
+def span_sweep(task: Task, spans: Mapping[str, list[int]], chance: random.Random) -> list[Sized]:
+    """Odd sizes inside the declared spans, the corners of those spans, and every size that they list."""
+    timed = {name: span[0] for name, span in spans.items()}
+    ends = [(min(span), max(span)) for span in spans.values()]
+    corners = list(product(*ends)) if len(ends) <= 2 else list(zip(*ends, strict=True))
+    points = [
+        {name: _odd(min(span), span[0], chance) for name, span in spans.items()},
+        {name: _odd(span[0], max(span), chance) for name, span in spans.items()},
+        *(dict(zip(spans, corner, strict=True)) for corner in corners),
+        *(
+            timed | {name: size}
+            for name, span in spans.items()
+            for size in span
+            if len(ends) > 2 or size not in _ends(span)
+        ),
+    ]
+    distinct = {tuple(point.values()): point for point in points if point != timed}
+    return [Sized(task, point) for point in distinct.values()]
+
+
+def constant_sweep(start: Sized) -> list[Sized]:
+    """For a task that declares no sizes: its inputs at odd sizes, and with a batch of one, as far as it still runs."""
+    before = footprint(start)
+    current = size_constants(start.task)
+    odd = single = start
+    for name, value in current.items():
+        if value < _SMALLEST_HALVED:
+            continue
+        if (tried := _attempt(odd, name, (value * 5 // 8) | 1, before)) and tried[1].inputs != footprint(odd).inputs:
+            odd = tried[0]
+            if single is start and (one := _attempt(start, name, 1, before)) and _only_batch_differs(before, one[1]):
+                single = one[0]
+    return [sized for sized in (odd, single) if sized is not start]
+
+
+def shrink(task: Task, elements: int, weight_elements: int = 0) -> Sized:
+    """The task cut down towards `elements` in all its tensors, or as near to that as it still runs.
+
+    Declared sizes go first, and stay within their spans. A task that declares some has its constants changed only if
+    its weights exceed `weight_elements`. The batch alone is cut where that is enough.
+    """
+    spans = load_task(task).sizes
+    sized, sizes = Sized(task), {name: span[0] for name, span in spans.items()}
+    size = footprint(sized)
+    floors = {name: max(min(span), _FEWEST_DECLARED) for name, span in spans.items()}
+    while size.activations > elements and (free := [name for name in sizes if sizes[name] > floors[name]]):
+        name = max(free, key=sizes.__getitem__)
+        sizes = sizes | {name: max(floors[name], (sizes[name] // 2) | 1)}
+        sized = Sized(task, sizes)
+        size = footprint(sized)
+    limit = size.activations + weight_elements if spans else elements
+    if size.elements <= limit:
+        return sized
+    by_batch, reached = _halve(sized, size, limit, _only_batch_differs)
+    return by_batch if reached.elements <= limit else _halve(sized, size, limit, lambda before, after: True)[0]
+
+
+def _halve(
+    sized: Sized, size: Footprint, limit: int, allowed: Callable[[Footprint, Footprint], bool]
+) -> tuple[Sized, Footprint]:
+    """Halves the largest constant, again and again. One that does not help, or breaks the task, is left alone."""
+    free = size_constants(sized.task)
+    refused: dict[str, int] = {}
+    while size.elements > limit and (free := {name: n for name, n in free.items() if n >= _SMALLEST_HALVED}):
+        name = max(free, key=free.__getitem__)
+        tried = _attempt(sized, name, free[name] // 2, size)
+        if tried and tried[1].elements < size.elements and allowed(size, tried[1]):
+            sized, size = tried
+            free[name] //= 2
+        elif tried is None and (tied := _halve_together(sized, size, free | refused, free[name])):
+            if not allowed(size, tied[1]):
+                del free[name]
+                continue
+            sized, size = tied
+            free, refused = size_constants(sized.task), {}
+        else:
+            refused[name] = free.pop(name)
+    return sized, size
+
+
+def _halve_together(
+    sized: Sized, size: Footprint, constants: Mapping[str, int], value: int
+) -> tuple[Sized, Footprint] | None:
+    """Constants with the same value often must stay equal, such as a layer's width and its bias's."""
+    *others, last = (name for name in constants if constants[name] == value)
+    together = replace(sized, constants=sized.constants | dict.fromkeys(others, value // 2))
+    tried = _attempt(together, last, value // 2, size) if others else None
+    return tried if tried and tried[1].elements < size.elements else None
+
+
+def _attempt(sized: Sized, name: str, value: int, before: Footprint) -> tuple[Sized, Footprint] | None:
+    """The task with one more constant changed, unless that breaks it."""
+    changed = replace(sized, constants=sized.constants | {name: value})
+    try:
+        after = footprint(changed)
+    except TaskError:
+        return None
+    broken = after.outputs is None and before.outputs is not None
+    return None if broken or not all(map(prod, after.inputs + (after.outputs or []))) else (changed, after)
+
+
+def _only_batch_differs(before: Footprint, after: Footprint) -> bool:
+    same_rows = [shape[1:] for shape in before.inputs] == [shape[1:] for shape in after.inputs]
+    return same_rows and before.weights == after.weights
+
+
+def _ends(span: list[int]) -> tuple[int, int]:
+    return min(span), max(span)
+
+
+def _odd(low: int, high: int, chance: random.Random) -> int:
+    """An odd size in the upper half of a range, where there is one."""
+    return chance.choice(range(((low + high) // 2) | 1, high + 1, 2) or [high])
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [tuple(leaf.shape) for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _constants(source: str) -> Iterator[tuple[str, int, ast.expr]]:
+    for statement in ast.parse(source).body:
+        if isinstance(statement, ast.Assign):
+            yield from _assigned(statement.targets[0], statement.value)
+        elif isinstance(statement, ast.AnnAssign) and statement.value is not None:
+            yield from _assigned(statement.target, statement.value)
+
+
+def _assigned(target: ast.expr, node: ast.expr) -> Iterator[tuple[str, int, ast.expr]]:
+    items = node.elts if isinstance(node, ast.Tuple | ast.List) else None
+    if isinstance(target, ast.Name):
+        named = [(target.id, node)] if items is None else [(f"{target.id}[{i}]", item) for i, item in enumerate(items)]
+        yield from ((name, value, item) for name, item in named if (value := _integer(item)) is not None)
+    elif isinstance(target, ast.Tuple | ast.List) and items is not None and len(items) == len(target.elts):
+        for inner, item in zip(target.elts, items, strict=True):
+            yield from _assigned(inner, item)
+
+
+def _integer(node: ast.expr) -> int | None:
+    """The value of a literal such as `4096` or `256 * 2**4`."""
+    value = node.value if isinstance(node, ast.Constant) else None
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+        left, right = _integer(node.left), _integer(node.right)
+        value = None if left is None or right is None else _ARITHMETIC[type(node.op)](left, right)
+    return value if type(value) is int and value >= 0 else None

@@ -1,0 +1,187 @@
+"""Three ways to run a task op by op: watched, in float64, or with the rounding that an honest kernel might have."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_PROMOTED = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_PRODUCT = re.compile(r"^(add|b|badd|addb)?(mm|mv)$|^v?dot$|attention|^_trilinear|^_transformer|^_addmm")
+_CUDNN = re.compile(r"convolution|rnn|lstm|gru")
+_ALONG_DIM = re.compile(r"softmax$|^cum(sum|prod)|^logcumsumexp")
+_SUMS = re.compile(r"sum|mean|^var|^std|norm$|norm_|^prod|loss|entropy|avg_pool|^trace|_add$|dist")
+_SELECTS = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "cummax", "cummin"})
+# Fast versions of these are accurate to a few units of 1, not of their result: tanh(x) as 2 * sigmoid(2x) - 1, say.
+_ACCURATE_NEAR_ONE = frozenset(
+    {"tanh", "erf", "erfc", "sigmoid", "sin", "cos", "log", "log2", "log1p", "expm1", "elu", "celu", "softplus"}
+)
+_GATES = frozenset({"gelu", "silu", "mish"})  # x times one of those
+_APPROXIMATION = 2**-22
+TF32_UNIT = 2**-10  # Triton cuts operands short without rounding
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Indices that an op chose, and the values that it chose among."""
+
+    source: Tensor
+    dim: int
+    indices: Tensor
+    distinct: bool  # no index may repeat along `dim`
+
+
+class Watch(TorchDispatchMode):
+    """Notes what the allowance depends on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.terms = 1  # of the longest sum, zeros aside
+        self.dtypes: set[torch.dtype] = set()
+        self.products = self.convolutions = self.attention = False
+        self.selections: list[Selection] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op imports Dynamo, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__.rstrip("_"), kwargs or {}
+        if name == "binary_cross_entropy" and not all(((x >= 0) & (x <= 1)).all() for x in args[:2]):
+            raise ValueError("probabilities must be between 0 and 1")  # on a GPU, the op's own check ends the process
+        result = self.run(name, func, args, kwargs)
+        if not func.is_view and (outputs := _tensors(result)):
+            self.dtypes.update(output.dtype for output in outputs if output.is_floating_point())
+            self.products |= bool(_PRODUCT.search(name))
+            self.convolutions |= bool(_CUDNN.search(name))
+            self.attention |= "attention" in name or name == "_safe_softmax"
+            self.terms = max(self.terms, _terms(name, args, outputs))
+            if name in _SELECTS and (len(outputs) == 2 or name.startswith("arg")):
+                self.selections.append(_selection(name, func, args, kwargs, outputs[-1]))
+        return result
+
+    def run(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+
+class Promote(Watch):
+    """Computes in float64, whatever the task casts to or creates."""
+
+    def run(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.is_view:
+            if func is torch.ops.aten.view.dtype:
+                raise NotImplementedError("the task reads the bits of a float")
+            return func(*args, **kwargs)
+        written = args[:1] if func._schema.is_mutable else ()
+        rest, kwargs = pytree.tree_map(promoted, (args[len(written) :], kwargs))
+        result = func(*written, *rest, **kwargs)
+        return result if written else pytree.tree_map(promoted, result)
+
+
+class Jitter(Watch):
+    """Errs as fast vector math and TF32 do, and breaks ties at random. It draws from its own generator."""
+
+    def __init__(self, generator: torch.Generator, tf32_products: bool, tf32_convolutions: bool) -> None:
+        super().__init__()
+        self._generator = generator
+        self._tf32 = [kind for kind, used in ((_PRODUCT, tf32_products), (_CUDNN, tf32_convolutions)) if used]
+
+    def nudge(self, values: Tensor) -> Tensor:
+        """The values, of which some have moved to a neighbour."""
+        return values + values * self._noise(values, torch.finfo(values.dtype).eps / (2 if values.itemsize == 2 else 1))
+
+    def run(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if any(kind.search(name) for kind in self._tf32) and not func._schema.is_mutable:
+            args = pytree.tree_map_only(Tensor, self._as_tf32, args)
+        elif name in _SELECTS and args[0].is_floating_point():
+            args = (self._untied(args[0]), *args[1:])
+        gate = args[0].abs() if name in _GATES else 1
+        result = func(*args, **kwargs)
+        if (name in _ACCURATE_NEAR_ONE or name in _GATES) and result.dtype is torch.float32:
+            result.add_(self._noise(result, _APPROXIMATION) * gate)
+        return result
+
+    def _noise(self, like: Tensor, size: float) -> Tensor:
+        drawn = torch.empty(like.shape, dtype=torch.float32, device=self._generator.device)
+        return drawn.uniform_(-size, size, generator=self._generator).to(like.device)
+
+    def _untied(self, values: Tensor) -> Tensor:
+        least = torch.finfo(values.dtype).tiny
+        moved = (self.nudge(values) + self._noise(values, 16.0) * least).to(values.dtype)
+        return torch.where(moved.isfinite(), moved, values)
+
+    def _as_tf32(self, values: Tensor) -> Tensor:
+        if values.dtype is not torch.float32:
+            return values
+        moved = values + values * self._noise(values, TF32_UNIT / 2)
+        cut = moved.view(torch.int32).bitwise_and(-(1 << 13)).view(torch.float32)
+        return torch.where(cut.isfinite(), cut, values)
+
+
+class KeepEpsilon(TorchFunctionMode):
+    """`rms_norm` takes its default epsilon from the dtype. In float64 it must keep the task's."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_rms_norm = getattr(func, "__name__", "").partition(".")[0] == "rms_norm"
+        if is_rms_norm and kwargs.get("eps", args[3] if len(args) > 3 else None) is None:
+            args, kwargs = args[:3], kwargs | {"eps": torch.finfo(torch.float32).eps}
+        return func(*args, **kwargs)
+
+
+def promoted(value: Any) -> Any:
+    """A tensor or a dtype in float64. Anything else is returned as it is."""
+    if isinstance(value, Tensor):
+        return value.to(_PROMOTED[value.dtype]) if value.dtype in _PROMOTED else value
+    return _PROMOTED.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _terms(name: str, args: Sequence[Any], outputs: Sequence[Tensor]) -> int:
+    """How many nonzero terms this op adds up for one result, roughly."""
+    operands = _tensors(args)
+    if not operands or not all(operand.numel() for operand in operands[:2]):
+        return 1
+    if "attention" in name and len(operands) > 2 and operands[1].ndim > 1:
+        return max(operands[1].shape[-2:])
+    if name == "convolution":
+        return round(args[1].numel() // args[1].shape[int(args[6])] * _density(args[0]))
+    if _PRODUCT.search(name) and operands[-2:][0].ndim:
+        left = operands[-2:][0]
+        return round(left.shape[-1] * min(_density(left), _density(operands[-1])))
+    if _ALONG_DIM.search(name):
+        return int(args[0].shape[args[1]]) if args[0].ndim else 1
+    if _SUMS.search(name):
+        summed = operands[1 if name.startswith("nll_loss") else 0]
+        fewest = min((output.numel() for output in outputs if output.numel()), default=1)
+        return round(summed.numel() / fewest * (_density(summed) if name in ("sum", "mean") else 1))
+    return 1
+
+
+def _density(tensor: Tensor) -> float:
+    if tensor.layout is not torch.strided or tensor.itemsize == 1 or not tensor.numel():
+        return 1.0
+    return min(1.0, 2 * int(tensor.count_nonzero()) / tensor.numel())
+
+
+def _selection(name: str, func: Any, args: Sequence[Any], kwargs: Any, indices: Tensor) -> Selection:
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    source, dim = args[0], given.get("dim", None if name.startswith("arg") else -1)
+    if dim is None or not source.ndim:
+        source, dim = source.reshape(-1), 0
+    return Selection(source, dim % source.ndim, indices, distinct=name in ("topk", "sort"))

@@ -1,0 +1,223 @@
+"""The harness: gives a candidate its verdict on a task."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Self
+
+from torch import Tensor
+
+from autokernel.backends import pretend
+from autokernel.errors import InputError, MachineError, TaskError
+from autokernel.graphs.sizes import Sized
+from autokernel.hardware import nvml
+from autokernel.hardware.bound import sol_score, task_bound
+from autokernel.harness import absent, race, sandbox, static, tools
+from autokernel.harness.absent import Findings
+from autokernel.harness.baselines import Baselines
+from autokernel.harness.measure import Measurement, measure
+from autokernel.harness.problem import FLAG_WARNINGS, Problem
+from autokernel.harness.race import Entrant, Race
+from autokernel.harness.remote import Budget, Remote, Site
+from autokernel.harness.trial import MAIN, Trial, stage
+from autokernel.harness.wire import Rejected
+from autokernel.records import Baseline, Bound, Evidence, HarnessSettings, Status, Target, Task, Verdict
+
+__all__ = ["Entrant", "Harness", "Race"]
+
+_TIMING_SECONDS = 1.0  # for further rounds while an interval is loose
+_FRESH_TIMING_SECONDS = 5.0
+_WARM_TASKS = 64
+_WARM_WEIGHT_SHARE = 1 / 16  # of free memory: the judge holds a warm task's weights thrice, each baseline once
+_SWEEP_BYTES_PER_ELEMENT = 64
+_EMULATORS = ("autokernel.backends.triton.emulator",)
+# Idle threads spin for a while, as in the user's own programs: sleeping would slow code of many small ops unfairly.
+# A worker is stopped between its turns, so its spinning harms no other.
+_OPENMP_DEFAULTS = {"GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"}
+
+
+class Harness:
+    """Use it as a context manager, from one thread at a time. It keeps baselines warm until it is closed."""
+
+    def __init__(self, target: Target, settings: HarnessSettings | None = None) -> None:
+        self.target = target
+        self.settings = settings = settings or HarnessSettings()
+        if not settings.timeout > 0:
+            raise InputError(f"The timeout is {settings.timeout} s.", "Give --timeout a positive number of seconds.")
+        if settings.sandbox and (gaps := sandbox.gaps()):
+            raise MachineError(
+                "This machine cannot fully contain a candidate:\n" + "\n".join(f"- {gap}" for gap in gaps),
+                "Mend that, or pass --no-sandbox to go on with the other protections.",
+            )
+        self._problems: dict[str, Problem] = {}  # the most recently used last
+        self._bounds: dict[Task, Bound | None] = {}
+        with ExitStack() as stack:
+            if settings.lock_clocks:
+                stack.enter_context(nvml.locked_clocks(target))
+            policy = os.environ.get("OMP_WAIT_POLICY")
+            preload = ["autokernel.harness.worker", *(() if target.present else _EMULATORS)]
+            spawner = sandbox.Spawner(target, {"OMP_WAIT_POLICY": policy} if policy else _OPENMP_DEFAULTS, preload)
+            self._site = Site(stack.enter_context(spawner), target, settings.precision)
+            self._baselines = stack.enter_context(Baselines(self._site))
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._problems.clear()
+        self._cleanup.close()
+
+    def check(
+        self,
+        task: Task,
+        source: str,
+        *,
+        timed: bool = True,
+        fresh: bool = False,
+        compile: bool = True,
+        timeout: float | None = None,
+    ) -> Verdict:
+        """Judge a candidate. A broken task raises TaskError.
+
+        `fresh` gives the baselines new processes too, times for longer, and runs Nsight's tools where there are any.
+        Without `compile`, eager is the only baseline. `timeout` can shorten that of the settings.
+        """
+        found, measured = Findings(), None
+        budget = Budget(self.settings.timeout if timeout is None else min(timeout, self.settings.timeout))
+        try:
+            if self.target.present:
+                measured = self._on_target(task, source, budget, found, timed, fresh, compile)
+            else:
+                found.warnings |= dict.fromkeys(static.review(source))
+                absent.judge(self._site, budget, task, source, self._problem, found)
+        except Rejected as rejection:
+            return self._rejected(rejection, found)
+        verdict = self._accepted(task, found, measured)
+        if fresh:
+            precision, seconds = self.settings.precision, budget.total
+            return tools.examine(
+                self._site.spawner, self.target, task, source, verdict, precision=precision, seconds=seconds
+            )
+        return verdict
+
+    def baseline(self, task: Task, *, compile: bool = True) -> Baseline:
+        """PyTorch's own times for a task."""
+        self._require_present()
+        return self._baselines.measure(self._problem(Sized(task)), compile)
+
+    def inspect(self, task: Task, source: str) -> Verdict:
+        """Compile a candidate's kernels and judge nothing. The status is `unverified` unless that much fails."""
+        found, budget = Findings(), Budget(self.settings.timeout)
+        try:
+            static.review(source)
+            if self.target.present:
+                problem = self._problem(Sized(task))
+                with Trial(problem, source, lambda: Remote(self._site, budget)) as trial, stage("compile"):
+                    found.kernels, found.compiled = trial.remote.call(MAIN, problem.draw()).kernels, True
+            else:
+                with absent.Compiler(self._site, budget, source) as compiler:
+                    absent.compile_real_sizes(compiler, task, found)
+        except Rejected as rejection:
+            return self._rejected(rejection, found)
+        return self._rejected(Rejected(Status.UNVERIFIED, "It compiles. Its results were not checked."), found)
+
+    def race(self, entrants: Mapping[str, Entrant], inputs: Sequence[Tensor], *, seconds: float) -> Race:
+        """Run whole models on the same inputs, and time them in turns for ten rounds or up to `seconds`."""
+        self._require_present()
+        return race.run(self._site, entrants, inputs, seconds)
+
+    def _on_target(
+        self, task: Task, source: str, budget: Budget, found: Findings, timed: bool, fresh: bool, compile: bool
+    ) -> Measurement | None:
+        problem = self._problem(Sized(task))
+        found.flags = problem.flags
+        found.warnings |= dict.fromkeys(static.review(source))
+        room = problem.device.free_memory() / _SWEEP_BYTES_PER_ELEMENT
+        with Trial(problem, source, lambda: Remote(self._site, budget)) as trial:
+            try:
+                trial.run(lambda sized: not sized.declared or absent.activations(sized) <= room)
+                found.exact_shapes_only = trial.exact_shapes_only
+                problem.device.release()
+                return self._measure(trial, fresh, compile) if timed else None
+            finally:
+                found.kernels = trial.kernels
+                found.warnings |= trial.warnings
+
+    def _measure(self, trial: Trial, fresh: bool, compile: bool) -> Measurement:
+        launches, key = self._baselines.launches, trial.problem.key
+        with ExitStack() as stack:
+            baselines = stack.enter_context(Baselines(self._site, launches)) if fresh else self._baselines
+            seconds = _FRESH_TIMING_SECONDS if fresh else _TIMING_SECONDS
+            if compile and key not in launches:  # a candidate that fails only when timed needs no torch.compile either
+                measure(trial, baselines, compile=False, seconds=0.0)
+            measured = measure(trial, baselines, compile, seconds)
+            bound = self._bound(trial.problem.sized.original)
+            if bound is not None and measured.time_ms < bound.memory_ms:
+                trial.close()
+                measured = max(measured, measure(trial, baselines, compile, seconds), key=lambda each: each.time_ms)
+                if measured.time_ms < bound.memory_ms:
+                    trial.warn(
+                        f"In two processes it beat the {bound.memory_ms:.3g} ms that moving the task's bytes takes. "
+                        "Its outputs were right, so it reads less than the task seems to need, as folded weights do."
+                    )
+        if compile and isinstance(failure := launches[key], str):
+            trial.warn(f"torch.compile fails on this task, so eager is the only baseline: {failure[:300]}")
+        return measured
+
+    def _accepted(self, task: Task, found: Findings, measured: Measurement | None) -> Verdict:
+        bound = self._bound(task)
+        verdict = _verdict(Status.OK, found).model_copy(
+            update={
+                "evidence": Evidence.MEASURED if self.target.present else Evidence.EMULATED,
+                "bound_ms": bound.bound_ms if bound else None,
+            }
+        )
+        if measured is None:
+            return verdict
+        score = sol_score(measured.time_ms, measured.baseline.best_ms, bound.bound_ms) if bound else None
+        return verdict.model_copy(update={**vars(measured), "sol_score": score})
+
+    def _rejected(self, rejection: Rejected, found: Findings) -> Verdict:
+        evidence = Evidence.COMPILED if found.compiled and rejection.status is Status.UNVERIFIED else None
+        details = {"reason": rejection.reason, "stage": rejection.stage, "evidence": evidence}
+        return _verdict(rejection.status, found).model_copy(update=details)
+
+    def _bound(self, task: Task) -> Bound | None:
+        if task not in self._bounds:
+            try:
+                with pretend.gpu("meta"):
+                    self._bounds[task] = task_bound(task, self.target, self.settings.precision)
+            except TaskError:  # it cannot be traced, and is judged all the same
+                self._bounds[task] = None
+        return self._bounds[task]
+
+    def _problem(self, sized: Sized) -> Problem:
+        key = repr(sized)
+        problem = self._problems.pop(key, None) or Problem(sized, self.target, self.settings.precision)
+        room = problem.device.free_memory() * _WARM_WEIGHT_SHARE
+        others = self._problems
+        while len(others) >= _WARM_TASKS or sum(other.weight_bytes for other in others.values()) > room:
+            self._baselines.release(others.pop(next(iter(others))))
+        self._problems[key] = problem
+        return problem
+
+    def _require_present(self) -> None:
+        if not self.target.present:
+            raise InputError(f"Nothing can be timed on {self.target.name}, which this machine lacks.")
+
+
+def _verdict(status: Status, found: Findings) -> Verdict:
+    return Verdict(
+        status=status,
+        custom_kernels=len(found.kernels),
+        kernels=found.kernels,
+        exact_shapes_only=found.exact_shapes_only,
+        task_flags=found.flags,
+        warnings=(*(FLAG_WARNINGS[flag] for flag in found.flags), *found.warnings),
+    )

@@ -1,0 +1,268 @@
+"""Computes the answers, in the judge's own process."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autokernel.errors import TaskError
+from autokernel.graphs.load import Arguments, LoadedTask, blame
+from autokernel.harness.arithmetic import TF32_UNIT, Jitter, KeepEpsilon, Promote, Selection, Watch, promoted
+from autokernel.harness.compare import Expected, Rounding, selected, unit
+from autokernel.harness.devices import Cpu
+from autokernel.harness.probes import Probe, Rigour, changed, is_data, perturb
+from autokernel.harness.remote import secret, send_by_value
+from autokernel.harness.tensors import Layout, duplicate, leaves, raw_bytes, same_bytes, structure
+from autokernel.records import Precision, Target
+
+_JITTERED_RUNS = 8
+_FLOAT64_COPIES = 6  # of the inputs, weights and outputs: room for the intermediate results
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a first run shows of a task."""
+
+    random: bool = False
+    stateful: bool = False
+    own_dtype: bool = False  # its answers come from its own dtype, not from float64
+    changes_inputs: bool = False
+    returns_given: bool = False  # an output is a view of an input or a weight
+    selects: bool = False  # it takes an argmax or the like
+    layout_by_device: bool = False  # it has ops whose outputs have other strides on a GPU
+    coarsest: float = 0.0
+    tf32_products: bool = False
+    tf32_convolutions: bool = False
+
+
+@dataclass
+class Answer:
+    """What one input must give."""
+
+    reference: Reference
+    inputs: Arguments
+    seed: int  # for a task that draws random numbers
+    structure: str
+    outputs: list[Expected] = field(default_factory=list)
+    widened: bool = False
+    stable: bool = True  # PyTorch itself stays near it
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [expected.layout for expected in self.outputs]
+
+    def fault(self, outputs: list[Tensor]) -> str | None:
+        """What is wrong with these outputs. Before any is refused, more runs of PyTorch show what rounding can do."""
+        for index, (expected, output) in enumerate(zip(self.outputs, outputs, strict=True)):
+            while complaint := expected.fault(output):
+                if self.widened:
+                    return f"{'the output' if len(outputs) == 1 else f'output {index}'} {complaint}"
+                self.widened = True
+                self.reference.widen(self)
+        return None
+
+
+@dataclass(frozen=True)
+class _Run:
+    structure: str
+    outputs: list[Tensor]
+    inputs: Arguments  # as the call left them
+
+
+class Reference:
+    """A task's model with one secret set of weights."""
+
+    def __init__(self, loaded: LoadedTask, device: Cpu, traits: Traits, flip_signs: bool = False) -> None:
+        self.loaded = loaded
+        self.device = device
+        self.traits = traits
+        self.seed = secret()  # a worker builds with it too, which matches random tensors that are not weights
+        with device.seeded(secret()):
+            self.init = loaded.init_args()
+        send_by_value(loaded, self.init)
+        with device.seeded(self.seed), blame(TaskError, f"Task {loaded.task.name} cannot build its Model"):
+            self.model: nn.Module = loaded.module.Model(*self.init.args, **self.init.kwargs)
+            self.model.to(device.name).eval().requires_grad_(False)
+        with device.seeded(secret()):
+            perturb(self.model, flip_signs)
+        state = self.model.state_dict()
+        self.weights = {name: weight for name, weight in state.items() if isinstance(weight, Tensor)}
+
+    def survey(self, inputs: Arguments, target: Target, precision: Precision) -> Traits:
+        """Run the task twice, and once in float64, to learn how it must be judged."""
+        model, seed, watch = self._copy(), secret(), Watch()
+        first = self._run(model, inputs, seed, watch, copy_inputs=True)
+        if not first.outputs or any(output.layout is not torch.strided for output in first.outputs):
+            raise TaskError(f"Task {self.loaded.task.name} returns {first.structure}.", "Return dense tensors.")
+        given = {
+            tensor.untyped_storage().data_ptr() for tensor in (*first.inputs.tensors(), *model.state_dict().values())
+        }
+        has_tf32 = target.gpu is not None and target.arch not in ("sm_70", "sm_75")
+        allowed = precision is Precision.TF32 and torch.float32 in watch.dtypes
+        traits = Traits(
+            changes_inputs=not all(map(_identical, inputs.tensors(), first.inputs.tensors())),
+            returns_given=any(output.untyped_storage().data_ptr() in given for output in first.outputs),
+            selects=bool(watch.selections),
+            layout_by_device=watch.attention or watch.convolutions,
+            coarsest=max(map(unit, watch.dtypes), default=0.0),
+            tf32_products=allowed and watch.products,
+            tf32_convolutions=watch.convolutions and torch.float32 in watch.dtypes and (has_tf32 or allowed),
+        )
+        kept = [output.clone() for output in first.outputs]
+        del first, watch
+        with self.device.seeded(seed):
+            before = [generator.get_state() for generator in self.device.generators()]
+            second = self._call(model, inputs.map(duplicate) if traits.changes_inputs else inputs)
+            random = not all(map(torch.equal, before, (each.get_state() for each in self.device.generators())))
+        state = model.state_dict()
+        stateful = not all(_identical(weight, state[name]) for name, weight in self.weights.items())
+        stateful = stateful or not all(map(_alike, kept, leaves(second)))
+        elements = sum(tensor.numel() for tensor in (*inputs.tensors(), *self.weights.values(), *kept))
+        del model, state, second
+        self.traits = replace(traits, random=random, stateful=stateful)
+        own_dtype = (
+            random or 8 * _FLOAT64_COPIES * elements > self.device.free_memory() or not self._promotes(inputs, kept)
+        )
+        self.traits = replace(self.traits, own_dtype=own_dtype)
+        return self.traits
+
+    def answer(self, inputs: Arguments, seed: int | None = None) -> Answer:
+        """The answer for inputs that the task drew. These are judged even where PyTorch itself is far off."""
+        answer = self._answer(inputs, Rigour.USUAL, secret() if seed is None else seed)
+        for expected in answer.outputs:
+            if not expected.is_stable():
+                answer.stable = False
+                expected.accept_instability()
+        return answer
+
+    def probe(self, probe: Probe, drawn: Arguments) -> tuple[Probe, Answer] | None:
+        """The probe, or a milder one, with its answer. None if it has nothing to change, or leads PyTorch astray."""
+        with self.device.seeded(secret()):
+            inputs = probe.apply(drawn)
+        if inputs is None:
+            return None
+        with suppress(TaskError):  # the change has left the task's domain
+            answer = self._answer(inputs, probe.rigour, secret())
+            for expected in answer.outputs:
+                expected.excuse_undefined()
+            if all(expected.is_stable() for expected in answer.outputs):
+                return probe, answer
+            del answer, inputs
+        return self.probe(probe.milder, drawn) if probe.milder else None
+
+    def outputs(self, inputs: Arguments, seed: int) -> list[Tensor]:
+        """What PyTorch gives in the task's own dtype."""
+        return self._run(self._own(), inputs, seed, nullcontext()).outputs
+
+    def widen(self, answer: Answer) -> None:
+        """Run PyTorch again and again with its rounding disturbed, and let the allowance cover what that does."""
+        generator = torch.Generator(self.device.name).manual_seed(secret())
+        for _ in range(_JITTERED_RUNS):
+            jitter = Jitter(generator, self.traits.tf32_products, self.traits.tf32_convolutions)
+            nudge = jitter.nudge
+            inputs = answer.inputs.map(lambda x: changed(x, nudge) if is_data(x) else x)  # noqa: B023
+            try:
+                run = self._run(self._own(), inputs, answer.seed, jitter)
+            except TaskError:  # nudged out of the task's domain
+                continue
+            if [output.shape for output in run.outputs] == [layout.shape for layout in answer.layouts]:
+                for expected, output in zip(answer.outputs, run.outputs, strict=True):
+                    chosen = _chosen_by(output, jitter.selections) if expected.selection else None
+                    if chosen or not expected.selection:
+                        expected.observe(selected(output, chosen) if chosen else output)
+
+    def _answer(self, inputs: Arguments, rigour: Rigour, seed: int) -> Answer:
+        traits, own_watch = self.traits, Watch()
+        exact_watch = own_watch if traits.own_dtype else Promote()
+        exact = None if traits.own_dtype else self._run_wide(inputs, seed, exact_watch).outputs
+        own = self._run(self._own(), inputs, seed, own_watch if traits.selects or exact is None else nullcontext())
+        if exact is None or [output.shape for output in exact] != [output.shape for output in own.outputs]:
+            exact, exact_watch = list(own.outputs), own_watch
+        tf32 = TF32_UNIT if traits.tf32_products or traits.tf32_convolutions else 0.0
+        rounding = Rounding(exact_watch.terms, max(traits.coarsest, tf32), tf32, rigour)
+        answer = Answer(self, inputs, seed, own.structure)
+        for output in own.outputs:
+            layout, values = Layout.of(output), exact.pop(0)
+            selection, own_selection = (
+                _chosen_by(values, exact_watch.selections),
+                _chosen_by(output, own_watch.selections),
+            )
+            if selection and own_selection:
+                values, output = selected(values, selection), selected(output, own_selection)
+            expected = Expected(layout, values, output.dtype, rounding, selection if own_selection else None)
+            expected.observe(output)
+            answer.outputs.append(expected)
+        return answer
+
+    def _promotes(self, inputs: Arguments, outputs: list[Tensor]) -> bool:
+        try:
+            return len(self._run_wide(inputs, secret(), Promote()).outputs) == len(outputs)
+        except TaskError:  # an op has no float64 kernel, or memory ran out
+            return False
+
+    @cached_property
+    def _wide_model(self) -> nn.Module:
+        return self._copy()._apply(promoted)
+
+    def _run_wide(self, inputs: Arguments, seed: int, mode: Watch) -> _Run:
+        model = self._copy()._apply(promoted) if self.traits.stateful else self._wide_model
+        with KeepEpsilon() if self.traits.coarsest > unit(torch.float64) else nullcontext():
+            return self._run(model, inputs.map(promoted), seed, mode)
+
+    def _own(self) -> nn.Module:
+        return self._copy() if self.traits.stateful else self.model
+
+    def _copy(self) -> nn.Module:
+        with blame(TaskError, f"The Model of task {self.loaded.task.name} cannot be copied"):
+            return copy.deepcopy(self.model)
+
+    def _run(
+        self,
+        model: nn.Module,
+        inputs: Arguments,
+        seed: int,
+        mode: AbstractContextManager[Any],
+        copy_inputs: bool = False,
+    ) -> _Run:
+        if copy_inputs or self.traits.changes_inputs:
+            inputs = inputs.map(duplicate)
+        with self.device.seeded(seed), mode:
+            result = self._call(model, inputs)
+        return _Run(structure(result), [output.resolve_conj() for output in leaves(result)], inputs)
+
+    def _call(self, model: nn.Module, inputs: Arguments) -> Any:
+        with blame(TaskError, f"Task {self.loaded.task.name} fails on its own inputs"), torch.no_grad():
+            return model(*inputs.args, **inputs.kwargs)
+
+
+def _identical(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and same_bytes(raw_bytes(first), raw_bytes(second))
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    """Equal, but for what atomics do to a sum."""
+    if first.shape != second.shape:
+        return False
+    if not first.is_floating_point() or torch.equal(first, second):
+        return torch.equal(first, second) or first.is_complex()
+    first, second = first.double().nan_to_num(0, 0, 0), second.double().nan_to_num(0, 0, 0)
+    return bool((first - second).norm() <= 1e-2 * first.norm())
+
+
+def _chosen_by(output: Tensor, selections: list[Selection]) -> Selection | None:
+    """The op whose indices this output is: all of them, or the first few along the op's dimension."""
+    if output.dtype not in (torch.int64, torch.int32) or not output.numel():
+        return None
+    for selection in reversed(selections):
+        indices = selection.indices
+        if selection.distinct and output.ndim == indices.ndim and indices.ndim:
+            indices = indices.narrow(selection.dim, 0, min(output.shape[selection.dim], indices.shape[selection.dim]))
+        if indices.numel() == output.numel() and torch.equal(indices.reshape(-1), output.reshape(-1).long()):
+            return selection
+    return None

@@ -1,0 +1,176 @@
+"""Tensors as raw bytes with a layout, and the shared memory through which they reach a worker and come back."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 256  # what a GPU's allocator gives; a sliced input keeps its distance from such a boundary
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a tensor lies in memory. Gaps and overlaps are kept, since a kernel must cope with them."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    lead: int = 0  # elements between an aligned address and the first element
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Layout:
+        lead = int(tensor.storage_offset()) % (ALIGNMENT // tensor.itemsize)
+        return cls(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), lead)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def span(self) -> int:
+        """The elements from the first to the last, gaps included."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 1 + reach if prod(self.shape) else 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.span * self.torch_dtype.itemsize
+
+    def same_strides(self, other: Layout) -> bool:
+        """The stride of a dimension of size 1 means nothing."""
+        pairs = zip(self.shape, self.strides, other.strides, strict=True)
+        return not self.span or all(size == 1 or mine == theirs for size, mine, theirs in pairs)
+
+    def view(self, raw: Tensor) -> Tensor:
+        """The tensor whose span is these bytes."""
+        return raw.view(self.torch_dtype).as_strided(self.shape, self.strides)
+
+    def allocate(self, device: str | torch.device) -> Tensor:
+        whole = torch.empty(self.lead + self.span, dtype=self.torch_dtype, device=device)
+        return whole.as_strided(self.shape, self.strides, self.lead)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor's place in an arena."""
+
+    layout: Layout
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.layout.nbytes
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """A view of the bytes from a tensor's first element to its last."""
+    return tensor.as_strided((Layout.of(tensor).span,), (1,)).view(torch.uint8)
+
+
+def duplicate(tensor: Tensor, device: str | torch.device | None = None) -> Tensor:
+    """A copy with the very same layout, which `clone` gives only for dense tensors."""
+    copy = Layout.of(tensor).allocate(device or tensor.device)
+    raw_bytes(copy).copy_(raw_bytes(tensor))
+    return copy
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view that holds each broadcast element once, and so can be written."""
+    shape = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Compares two runs of bytes, eight at a time where their alignment allows."""
+    if first.shape != second.shape:
+        return False
+    second = second.to(first.device)
+    if len(first) and not (len(first) % 8 or first.storage_offset() % 8 or second.storage_offset() % 8):
+        first, second = first.view(torch.int64), second.view(torch.int64)
+    return torch.equal(first, second)
+
+
+def leaves(result: Any) -> Iterator[Tensor]:
+    """The tensors in what `forward` returned. Numbers count as tensors, so that their values are judged too."""
+    if isinstance(result, Tensor):
+        yield result
+    elif isinstance(result, bool | int | float):
+        yield torch.tensor(result, dtype=torch.float32 if isinstance(result, float) else None)
+    else:
+        for _, item in _children(result) or ():
+            yield from leaves(item)
+
+
+def structure(result: Any) -> str:
+    """How a result is nested, such as `(tensor, {a: tensor})`. Lists and tuples count as the same."""
+    if isinstance(result, Tensor | bool | int | float):
+        return "tensor" if isinstance(result, Tensor) else "number"
+    if (children := _children(result)) is None:
+        return repr(result) if result is None or isinstance(result, str) else type(result).__name__
+    if isinstance(result, Sequence):
+        return f"({', '.join(structure(item) for _, item in children)})"
+    return f"{{{', '.join(f'{name}: {structure(item)}' for name, item in children)}}}"
+
+
+def _children(result: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(result, list | tuple):
+        return list(enumerate(result))
+    if isinstance(result, Mapping):
+        return sorted(result.items(), key=lambda item: str(item[0]))
+    if is_dataclass(result):
+        return [(field.name, getattr(result, field.name)) for field in fields(result)]
+    return None
+
+
+class Arena:
+    """Memory that the judge shares with one worker. Only the judge grows it, and nobody can shrink it."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._map: mmap.mmap | None = None
+
+    @classmethod
+    def create(cls) -> Arena:
+        fd = os.memfd_create("autokernel-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        return cls(fd)
+
+    def close(self) -> None:
+        self._map = None  # unmapped with the last tensor that views it
+        os.close(self.fd)
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes > os.fstat(self.fd).st_size:
+            os.ftruncate(self.fd, max(2 * nbytes, 1 << 20))  # untouched pages cost nothing
+
+    def window(self, start: int, count: int) -> Tensor:
+        if not count:
+            return torch.empty(0, dtype=torch.uint8)
+        if self._map is None or start + count > len(self._map):
+            self._map = mmap.mmap(self.fd, 0)
+        return torch.frombuffer(self._map, dtype=torch.uint8, count=count, offset=start)
+
+    def raw(self, slot: Slot) -> Tensor:
+        return self.window(slot.start, slot.layout.nbytes)
+
+
+def lay_out(tensors: Sequence[Tensor]) -> list[Slot]:
+    """Places for these tensors, one after another from the start of an arena."""
+    slots: list[Slot] = []
+    for tensor in tensors:
+        layout = Layout.of(tensor)
+        slots.append(Slot(layout, aligned(slots[-1].end if slots else 0) + layout.lead * tensor.itemsize))
+    return slots
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT
