@@ -22,7 +22,7 @@ from autokernel.agents.starters_rows import (
 from autokernel.agents.starters_source import baseline_source, has_baseline
 from autokernel.errors import TaskError
 from autokernel.graphs.load import LoadedTask, load_task
-from autokernel.graphs.ops import op_name
+from autokernel.graphs.ops import mutates, op_name
 from autokernel.graphs.trace import Traced, trace_task
 from autokernel.records import Backend, Candidate, Target, Task
 
@@ -93,7 +93,7 @@ def _read(task: Task) -> tuple[LoadedTask, Traced, dict[str, _Plan]] | None:
     except TaskError:  # the harness reports a broken task; one that only resists tracing is left to the LLM
         return None
     graph = traced.graph.graph
-    if len(graph.nodes) > MAX_NODES:
+    if len(graph.nodes) > MAX_NODES or any(map(mutates, graph.nodes)):
         return loaded, traced, {}
     outputs = graph.output_node().all_input_nodes
     prober = Prober()

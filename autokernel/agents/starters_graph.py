@@ -65,12 +65,12 @@ class Cone:
     leaves: list[fx.Node]
 
     @classmethod
-    def of(cls, result: fx.Node, stops: Collection[fx.Node] = (), within: Collection[fx.Node] = ()) -> Cone:
-        """Walk back to `stops` and to given nodes, but through the given nodes `within`. Empty if it is too long."""
+    def of(cls, result: fx.Node, stops: Collection[fx.Node] = ()) -> Cone:
+        """Walk back to `stops`, and to the given nodes that are no views of those. Empty if that is too far."""
         inner, leaves, pending = set(), set(), [result]
         while pending:
             node = pending.pop()
-            if node in stops or (is_given(node) and node not in within):
+            if node in stops or (is_given(node) and not any(source in stops for source in chain(node))):
                 leaves.add(node)
             elif node not in inner:
                 inner.add(node)

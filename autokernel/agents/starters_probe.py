@@ -13,7 +13,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from autokernel.agents.starters_graph import RESHAPES, Shape, dtype, expansion, kept_dims, shape
-from autokernel.graphs.ops import argument, mutates, op_name
+from autokernel.graphs.ops import argument, op_name
 
 # Small inputs show an epsilon, and large ones a clamp.
 SCALES = (1.0, 30.0, 1e-3, 1e-7)
@@ -102,8 +102,8 @@ def _evaluate(node: fx.Node, values: _Values, call: Call) -> Any:
     if node in values:
         return values[node]
     name = op_name(node)
-    if not (name or node.target is operator.getitem) or mutates(node):
-        raise ValueError(f"{node} is neither an operand nor a pure op")
+    if not name and node.target is not operator.getitem:
+        raise ValueError(f"{node} is neither an operand nor an op")
     given: Any = fx.node.map_arg((node.args, node.kwargs), lambda source: _evaluate(source, values, call))
     args, kwargs = list(map(_widened, given[0])), {key: _widened(arg) for key, arg in given[1].items()}
     if name in RESHAPES:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from autokernel.agents.starters_graph import PRODUCTS, Cone, chain, dtype, is_float, shape
 from autokernel.agents.starters_probe import DEFAULT_RMS_EPS, MAX_KEPT, Call, shrunk
-from autokernel.graphs.ops import Kind, argument, is_view, kind, op_name, value
+from autokernel.graphs.ops import Kind, argument, kind, op_name, value
 
 
 def _reducing_cone(result: fx.Node) -> Cone:
@@ -130,7 +130,7 @@ def read_cross_entropy(result: fx.Node) -> Iterator[Call]:
     # A spelling with gather has no ignored class, and would refuse one.
     ignored = [argument(node, "ignore_index") for node in cone.named("cross_entropy_loss", "nll_loss_nd", "nll_loss")]
     labels = (classes - 1, *ignored[:1], classes // 2, 0)
-    for reduction in ("mean", "sum") if not shape(result) else ("none",) * (shape(result) == shape(target)):
+    for reduction in ("mean", "sum") if not shape(result) else ("none",) * (shape(result) == rows):
         options = {"ignore_index": [*ignored, -100][0], "reduction": reduction}
         yield Call((result,), {"logits": logits, "target": target}, options, cross_entropy, tiny, labels=labels)
 
@@ -174,7 +174,7 @@ def read_rotary(result: fx.Node) -> Iterator[Call]:
     # The graph reads x through slices, so x is one of the nodes above them.
     above = [node for leaf in Cone.of(result).leaves for node in chain(leaf)]
     for x in dict.fromkeys(node for node in above if shape(node) == full and is_float(node)):
-        cone = Cone.of(result, [x], [node for node in above if x in chain(node) and is_view(node)])
+        cone = Cone.of(result, [x])
         tables = [leaf for leaf in cone.leaves if leaf is not x]
         if len(tables) != 2 or not all(map(is_float, tables)) or shape(tables[0])[-1:] != shape(tables[1])[-1:]:
             continue

@@ -55,7 +55,7 @@ SOURCE, TOTAL_SOURCE = PACK_CODE + ROW_CODE + KERNEL, PACK_CODE + ROW_CODE + TOT
 
 
 def cross_entropy(logits, target, *, ignore_index=-100, reduction="mean", dtype=None):
-    out = logits.new_empty(target.shape if reduction == "none" else (), dtype=dtype)
+    out = logits.new_empty(logits.shape[:-1] if reduction == "none" else (), dtype=dtype)
     losses = out if reduction == "none" else logits.new_empty(target.shape, dtype=torch.float32)
     logits, target = as_rows(logits), target.contiguous()
     tiles, block, defines = row_block(*logits.shape, vector_width(logits), TUNE["BLOCK"][0], TUNE["PER_THREAD"][0])

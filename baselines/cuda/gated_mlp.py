@@ -13,7 +13,7 @@ TUNE = {"BLOCK_M": [128, 64], "BLOCK_N": [64, 128], "K_BYTES": [128, 64], "STAGE
 
 KERNEL = r"""
 using A = Operand<BLOCK_M, BLOCK_K, true>;
-using B = Operand<BLOCK_N, BLOCK_K, DENSE_K>;
+using B = Operand<BLOCK_N, BLOCK_K, B_DENSE_K>;
 constexpr int WARP_M = BLOCK_M / 2, WARP_N = BLOCK_N / 2, STAGE = A::SIZE + 2 * B::SIZE, OUT_LD = 2 * BLOCK_N + 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS) gated_mlp(
@@ -71,7 +71,7 @@ def gated_mlp(x, gate, up, gate_bias=None, up_bias=None, *, activation="silu"):
     stages = max(2, min(TUNE["STAGES"][0], SHARED_BYTES // stage_bytes))
     kernel = build(
         SOURCE, "gated_mlp", T=x.dtype, TENSOR_CORES=x.itemsize == 2 or tf32_allowed(x), VEC=vector_width(x, gate, up),
-        OUT_VEC=vector_width(out, gate_bias, up_bias), DENSE_K=dense_k, THREADS=256, BLOCK_M=block_m, BLOCK_N=block_n,
+        OUT_VEC=vector_width(out, gate_bias, up_bias), B_DENSE_K=dense_k, THREADS=256, BLOCK_M=block_m, BLOCK_N=block_n,
         BLOCK_K=block_k, STAGES=stages, GROUP=TUNE["GROUP"][0], ACTIVATION=ACTIVATIONS.index(activation),
     )  # fmt: skip
     kernel(

@@ -48,7 +48,7 @@ def total_kernel(losses, target, out, rows, ignore_index, MEAN: tl.constexpr, BL
 
 
 def cross_entropy(logits, target, *, ignore_index=-100, reduction="mean", dtype=None):
-    out = logits.new_empty(target.shape if reduction == "none" else (), dtype=dtype)
+    out = logits.new_empty(logits.shape[:-1] if reduction == "none" else (), dtype=dtype)
     losses = out if reduction == "none" else logits.new_empty(target.shape, dtype=torch.float32)
     logits, target = as_rows(logits), target.contiguous()
     tiles, constants = row_tile(*logits.shape, TUNE["BLOCK"][0], TUNE["PER_THREAD"][0])

@@ -1,0 +1,143 @@
+"""One task for each baseline at the sizes of Llama 3 8B, and the means to write such tasks and to run a candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autokernel.backends import Mode, Seen, activate
+from autokernel.graphs.load import import_source, load_task
+from autokernel.graphs.trace import build_on_meta
+from autokernel.records import Target, Task, digest
+
+DTYPES = ("float32", "float16", "bfloat16")
+
+_TEMPLATE = """import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+DTYPE = torch.{dtype}
+SIZES = {spans}
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=DTYPE)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__(){weights}
+
+    def forward(self, {names}):
+        {body}
+
+
+def get_inputs({sizes}):
+    return [{inputs}]
+"""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A task in short. The expressions may use `randn(*shape)`, which draws in the task's dtype."""
+
+    kernel: str  # the baseline that computes it
+    forward: str  # statements parted by ";", of which the last is the result
+    inputs: Mapping[str, str]
+    weights: Mapping[str, str] = field(default_factory=dict)
+    sizes: Mapping[str, list[int]] = field(default_factory=dict)
+
+    def task(self, dtype: str, **sizes: int) -> Task:
+        """The task, at the given sizes if there are any."""
+        spans = {name: [sizes[name], 1] if name in sizes else span for name, span in self.sizes.items()}
+        *steps, result = map(str.strip, self.forward.split(";"))
+        source = _TEMPLATE.format(
+            dtype=dtype,
+            spans=spans,
+            weights="".join(f"\n        self.{name} = nn.Parameter({draw})" for name, draw in self.weights.items()),
+            names=", ".join(self.inputs),
+            body="\n        ".join([*steps, f"return {result}"]),
+            sizes=", ".join(f"{name}={span[0]}" for name, span in spans.items()),
+            inputs=", ".join(self.inputs.values()),
+        )
+        return Task(name=f"{self.kernel}-{dtype}", source=source)
+
+
+ROTATE = "x * cos + torch.cat([-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]], -1) * sin"
+_HIDDEN = {"x": "randn(tokens, 4096)"}
+_SDPA = "F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)"
+
+# Width 4,096, 32 query heads and 8 key heads of 128, an MLP of 14,336 and 128,256 classes.
+MEMORY_BOUND = [
+    Problem("softmax", "x.softmax(-1)", {"x": "randn(tokens, 8192)"}, sizes={"tokens": [16384, 1]}),
+    Problem(
+        "layernorm",
+        "F.layer_norm(x, [4096], self.w, self.b)",
+        _HIDDEN,
+        {"w": "randn(4096)", "b": "randn(4096)"},
+        {"tokens": [16384, 1]},
+    ),
+    Problem("rmsnorm", "F.rms_norm(x, [4096], self.w, 1e-5)", _HIDDEN, {"w": "randn(4096)"}, {"tokens": [16384, 1]}),
+    Problem(
+        "cross_entropy",
+        "F.cross_entropy(x, labels)",
+        {"x": "randn(tokens, 128256)", "labels": "torch.randint(128256, (tokens,))"},
+        sizes={"tokens": [1024, 1]},
+    ),
+    Problem(
+        "rotary",
+        ROTATE,
+        {
+            "x": "randn(2, tokens, 32, 128).transpose(1, 2)",
+            "cos": "randn(tokens, 128)",
+            "sin": "randn(tokens, 128)",
+        },
+        sizes={"tokens": [8192, 1]},
+    ),
+    Problem("reduce", "x.sum(-1)", _HIDDEN, sizes={"tokens": [16384, 1]}),
+]
+PRODUCTS = [
+    Problem("matmul", "F.linear(x, self.w)", _HIDDEN, {"w": "randn(4096, 4096) / 64"}, {"tokens": [4096, 1]}),
+    Problem(
+        "gated_mlp",
+        "F.silu(F.linear(x, self.gate)) * F.linear(x, self.up)",
+        _HIDDEN,
+        {"gate": "randn(14336, 4096) / 64", "up": "randn(14336, 4096) / 64"},
+        {"tokens": [2048, 1]},
+    ),
+    Problem(
+        "attention",
+        _SDPA,
+        {name: f"randn(1, tokens, {heads}, 128).transpose(1, 2)" for name, heads in (("q", 32), ("k", 8), ("v", 8))},
+        sizes={"tokens": [4096, 1]},
+    ),
+]
+LLAMA = [*PRODUCTS, *MEMORY_BOUND]
+
+
+def build(task: Task, source: str, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
+    """A trusted candidate's module in this process, sharing `weights`."""
+    init = load_task(task).init_args()
+    with torch.device("meta"):
+        model = import_source(source, f"<candidate {digest(source)[:12]}>").ModelNew(*init.args, **init.kwargs)
+    model.load_state_dict(weights, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def compile_for(target: Target, task: Task, source: str) -> Seen:
+    """What a trusted candidate's kernels compile to at the task's sizes."""
+    reference, inputs = build_on_meta(load_task(task), {})
+    with activate(target, Mode.COMPILE) as monitor, monitor.watch() as seen:
+        build(task, source, reference.state_dict())(*inputs.args, **inputs.kwargs)
+    return seen
+
+
+def emulate(target: Target, task: Task, source: str, reference: torch.nn.Module, *inputs: Any) -> tuple[Any, Seen]:
+    """A trusted candidate's result on the CPU, with the weights of `reference`, and what its kernels did."""
+    with activate(target, Mode.EMULATE) as monitor, monitor.watch() as seen:
+        return build(task, source, reference.state_dict())(*inputs), seen

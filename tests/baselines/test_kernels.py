@@ -1,0 +1,123 @@
+"""The baselines are right in emulation and compile for each architecture."""
+
+import ast
+import math
+import re
+
+import pytest
+import torch
+
+from autokernel.hardware.targets import resolve_target
+from autokernel.records import Backend
+from benchmarks.baselines_tasks import DTYPES, LLAMA, compile_for
+from tests.baselines.problems import ODD, VARIANTS, check_emulated, starter, with_forward
+
+slow = pytest.mark.slow
+backends = pytest.mark.parametrize("backend", [Backend.TRITON, pytest.param(Backend.CUDA, marks=slow)])
+both_backends = pytest.mark.parametrize("backend", [Backend.TRITON, Backend.CUDA])
+
+
+@backends
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernel", ODD)
+def test_right_at_odd_sizes(kernel, dtype, backend):
+    check_emulated(ODD[kernel], backend, dtype)
+
+
+@pytest.mark.parametrize("name", ["add_rmsnorm", "linear_relu"])
+def test_a_sample_in_cuda(name):
+    check_emulated(VARIANTS[name], Backend.CUDA, "bfloat16")
+
+
+@backends
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_right_in_other_spellings_and_layouts(name, dtype, backend):
+    check_emulated(VARIANTS[name], backend, dtype)
+
+
+def hide_most_of_a_row(x, *rest):
+    x[0, : x.shape[1] - 5] = -math.inf
+    x[1] *= 1000
+
+
+def hide_a_row(x):
+    x[0] = -math.inf
+    x[1] = torch.finfo(x.dtype).min
+
+
+def plant_nan(x, *rest):
+    x[1, 2] = math.nan
+
+
+def hide_every_key(q, k, v, mask):
+    mask[0] = -math.inf
+    mask[1] = torch.finfo(mask.dtype).min
+    mask[2, :68] = -math.inf
+
+
+EXTREMES = {
+    "softmax_after_a_long_mask": (VARIANTS["wide_softmax"], hide_most_of_a_row),
+    "softmax_of_nothing": (ODD["softmax"], hide_a_row),
+    "nan_in_a_maximum": (VARIANTS["column_max"], plant_nan),
+    "nan_in_a_relu": (with_forward(ODD["matmul"], "F.linear(x, self.w, self.b).relu()"), plant_nan),
+    "nan_in_a_loss": (ODD["cross_entropy"], plant_nan),
+    "every_label_ignored": (ODD["cross_entropy"], lambda x, y: y.fill_(-100)),
+    "a_large_mean": (ODD["layernorm"], lambda x: x.add_(20)),
+    "a_query_without_keys": (VARIANTS["additive_mask"], hide_every_key),
+}
+
+
+@backends
+@pytest.mark.parametrize("name", EXTREMES)
+def test_extreme_values_come_out_as_in_torch(name, backend):
+    problem, spoil = EXTREMES[name]
+    check_emulated(problem, backend, "float32", spoil=spoil)
+
+
+@pytest.fixture
+def tf32():
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+@backends
+@pytest.mark.parametrize("name", ["linear_relu", "geglu_and_down", "padding_mask"])
+def test_tf32_is_used_when_allowed(name, backend, tf32):
+    check_emulated(VARIANTS[name], backend, "float32", precision=2e-2)
+    with pytest.raises(AssertionError, match="not close"):
+        check_emulated(VARIANTS[name], backend, "float32")
+
+
+def retuned(index):
+    """Moves the index-th value of every tunable constant to the front."""
+
+    def edit(source):
+        literal = re.search(r"^TUNE = (\{.*?\})", source, re.MULTILINE | re.DOTALL)[1]
+        chosen = {name: [values[min(index, len(values) - 1)]] for name, values in ast.literal_eval(literal).items()}
+        return source.replace(literal, repr(chosen))
+
+    return edit
+
+
+@backends
+@pytest.mark.parametrize("index", [1, 2])
+@pytest.mark.parametrize("kernel", ODD)
+def test_right_with_other_tunings(kernel, index, backend):
+    problem = VARIANTS["many_tiles"] if kernel == "matmul" else ODD[kernel]
+    check_emulated(problem, backend, "float16", edit=retuned(index))
+
+
+@slow
+@both_backends
+@pytest.mark.parametrize("gpu", ["a100-sxm", "h100-sxm", "b200"])
+@pytest.mark.parametrize("problem", LLAMA, ids=lambda problem: problem.kernel)
+def test_compiles_at_llama_sizes(problem, gpu, backend):
+    target, task = resolve_target(gpu), problem.task("bfloat16")
+    kernels = compile_for(target, task, starter(problem, task, backend, target)).kernels
+    assert kernels and all(kernel.registers for kernel in kernels)
+    if target.arch == "sm_90":
+        assert not any(kernel.spill_bytes for kernel in kernels)
+        assert kernels[0].tensor_cores if problem in LLAMA[:3] else kernels[0].load_bits == 128
