@@ -364,8 +364,7 @@ INLINE Floats log1p(Floats x) {  // the second term gives back what 1 + x rounds
 //# sine
 // sin(x + quarters pi / 2). The reduction is in double; the C library takes over where that is too little.
 INLINE Floats sine(Floats x, int quarters) {
-  Floats size = fold(abs(x), at_least);
-  if (__builtin_expect(!(size[0] < 1e6f), 0))
+  if (__builtin_expect(fold(abs(x) > 1e6f, [](Mask a, Mask b) { return a | b; })[0], 0))
     return each_lane([=](float lane) { return quarters ? __builtin_cosf(lane) : __builtin_sinf(lane); }, x);
   Floats turns = rint(x * 0.636619772f);
   Vector<double> wide = as<double>(turns);
