@@ -24,7 +24,10 @@ from autokernel.records import Task
 
 MAX_SOURCE_BYTES = 8 * 2**20
 _INSTALLED = (
-    *(f"{folder}/" for folder in (sysconfig.get_path("stdlib"), Path(torch.__file__).parent, Path(__file__).parents[1])),
+    *(
+        f"{folder}/"
+        for folder in (sysconfig.get_path("stdlib"), Path(torch.__file__).parent, Path(__file__).parents[1])
+    ),
     "<frozen",
     "<eval_with_key>",
 )

@@ -1,0 +1,91 @@
+"""The kernels here are far faster or far slower than PyTorch by construction, so no outcome rests on a close timing."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from autokernel.errors import NotConfirmed
+from autokernel.graphs.capture import capture
+from autokernel.graphs.load import Arguments
+from autokernel.graphs.workload import Workload
+from autokernel.hardware.targets import resolve_target
+from autokernel.harness import gate, shipping
+from autokernel.harness.core import Harness
+from autokernel.records import Backend, Candidate, Evidence, Profile, RankedRegion, Speedup, Status, Verdict, Winner
+
+CPU = resolve_target("cpu")
+KERNELS = {
+    "right": ("linear", "return linear_1", "return x0.clone()"),  # the weight is the identity
+    "slow": ("softmax", "return softmax_1", "__import__('time').sleep(0.02); return softmax_1"),
+    "wrong": ("softmax", "return softmax_1", "return softmax_1 * 1.01"),
+}
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.identity = nn.Linear(2048, 2048, bias=False)
+        nn.init.eye_(self.identity.weight)
+
+    def forward(self, x, *, scale):
+        return {"probabilities": self.identity(x).softmax(-1), "scale": scale}
+
+
+@pytest.fixture(scope="module")
+def confirm():
+    workload = Workload("model", Model(), Arguments((torch.randn(256, 2048),), {"scale": 2.0}))
+    tasks = {region.task.name: region.task for region in capture(workload)}
+    unknown = {"calls": 1, "share": 0, "time_ms": 0, "bound_ms": 0, "limited_by": "memory", "recoverable_ms": 0}
+    profile = Profile(
+        model="model", target=CPU, regions=[RankedRegion(name=name, task=name, **unknown) for name in tasks]
+    )
+
+    def winner(kind):
+        name, old, new = KERNELS[kind]
+        source = tasks[name].source.replace("class Model(", "class ModelNew(").replace(old, new)
+        source = source.replace("linear_1 = aten.linear", "# ")
+        verdict = Verdict(status=Status.OK, evidence=Evidence.MEASURED, time_ms=1e-3, speedup=Speedup(eager=2))
+        return Winner(
+            task=tasks[name], candidate=Candidate(source=source, proposer="user", backend=Backend.CPP), verdict=verdict
+        )
+
+    with Harness(CPU) as harness, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gate, "ROUNDS", 10)
+        yield lambda *kinds, seconds=600: gate.confirm(
+            workload, [*map(winner, kinds)], profile, harness, seconds, print
+        )
+
+
+def test_a_kernel_that_slows_the_whole_model_is_dropped(confirm):
+    found = confirm("slow", "right")
+    assert (found.kept, list(found.dropped)) == (("linear",), ["softmax"])
+    assert found.intervals.win
+    assert found.error < 1e-5
+
+
+@pytest.mark.slow
+def test_a_kernel_that_changes_the_output_is_dropped(confirm):
+    found = confirm("right", "wrong")
+    assert found.kept == ("linear",)
+    assert "differs from eager's by 1.0e-02" in found.dropped["softmax"]
+
+
+@pytest.mark.slow
+def test_when_nothing_pays_no_speedup_is_claimed(confirm):
+    found = confirm("slow")
+    assert (found.kept, found.speedup, found.time_ms) == ((), Speedup(), None)
+    assert "no clear win" in found.dropped["softmax"]
+
+
+def test_a_spent_budget_confirms_nothing(confirm):
+    with pytest.raises(NotConfirmed, match="time ran out"):
+        confirm("right", seconds=-60)
+
+
+def test_a_model_that_cannot_be_sent_says_why():
+    model = nn.Linear(2, 2)
+    model.lock = threading.Lock()
+    with pytest.raises(NotConfirmed, match=r"cannot be pickled.*lock"):
+        shipping.pack(model)
