@@ -198,6 +198,47 @@ CASES = {
         grid=16,
         block=256,
     ),
+    "common idioms": Case(
+        """#include <cuda_runtime.h>
+        #include <cuda_fp16.h>
+        #include <cuda/std/cstdint>
+        #include <cuda/std/limits>
+        #include <cuda/std/type_traits>
+        #define N 64
+        union Eight { uint4 bits; half values[8]; half2 pairs[4]; };
+        __device__ float atomicMax(float* to, float v) {
+          int old = __float_as_int(*(volatile float*)to), seen;
+          do old = atomicCAS((int*)to, seen = old, __float_as_int(fmaxf(v, __int_as_float(old)))); while (old != seen);
+          return __int_as_float(old);
+        }
+        template <typename T> static __device__ __forceinline__ T* scratch() {
+          extern __shared__ __align__(sizeof(T)) unsigned char raw[];
+          return reinterpret_cast<T*>(raw);
+        }
+        extern "C" __global__ void __launch_bounds__(N) k(const half* __restrict__ x, float* __restrict__ y) {
+          static __shared__ float most;
+          static_assert(cuda::std::is_same<decltype(most), float>::value, "");
+          const dim3 size = blockDim;
+          const cuda::std::uint32_t t = threadIdx.x % size.x;
+          if (t == 0) most = -cuda::std::numeric_limits<float>::infinity();
+          Eight eight;
+          eight.bits = __ldg(reinterpret_cast<const uint4*>(x) + t);
+          float sum = 0;
+          #pragma unroll
+          for (int i = 0; i < 4; i++) { float2 f = __half22float2(eight.pairs[i]); sum += f.x + f.y; }
+          scratch<float>()[t] = sum;
+          __syncthreads();
+          atomicMax(&most, static_cast<float>(eight.values[0]));
+          volatile float* s = scratch<float>();
+          if (t < 32) { s[t] += s[t + 32]; s[t] += s[t + 16]; s[t] += s[t + 8]; }
+          __syncthreads();
+          if (t < 8) y[t] = s[t] + most;
+        }""",
+        lambda: torch.randint(-9, 9, (8, 8, 8)).half(),
+        lambda x: x.float().sum((0, 2)) + x[..., 0].max(),
+        block=64,
+        shared=256,
+    ),
     "half pairs": _pairs(torch.float16, "__half2"),
     "bfloat16 pairs": _pairs(torch.bfloat16, "__nv_bfloat162"),
     "math on vectors": Case(

@@ -89,7 +89,9 @@ static Thread& meet_lanes(unsigned mask, u64 value, int source_lane, const Produ
   return me;
 }
 
-u64 shuffle(unsigned mask, u64 value, int from, int line) { return meet_lanes(mask, value, from, nullptr, line).received; }
+u64 shuffle(unsigned mask, u64 value, int from, int line) {
+  return meet_lanes(mask, value, from, nullptr, line).received;
+}
 unsigned vote(unsigned mask, bool predicate, int line) { return meet_lanes(mask, predicate, 0, nullptr, line).ballot; }
 void multiply(const Product& product, int line) { meet_lanes(~0u, 0, 0, &product, line); }
 
@@ -113,6 +115,13 @@ static bool answer_who_is_active() {
     answered = true;
   }
   return answered;
+}
+
+static bool release_volatile_accesses() {
+  bool released = false;
+  for (int i = 0; i < thread_count; i++)
+    if (threads[i].state == AT_VOLATILE) threads[i].state = READY, released = true;
+  return released;
 }
 
 static void run_thread() {
@@ -146,11 +155,12 @@ static void run_block() {
     warps[i / WARP].live |= 1u << i % WARP;
     prepare_fiber(i, threads[i].stack, run_thread);
   }
-  while (live && launch->outcome == DONE) {
+  for (unsigned round = 1; live && launch->outcome == DONE; round++) {
     bool ran = false;
     for (int i = 0; i < thread_count && launch->outcome == DONE; i++)
       if (threads[i].state == READY) resume(i), ran = true;
-    if (ran || answer_who_is_active()) continue;
+    if (ran && round % 4096 == 0) release_volatile_accesses();  // or a spin on an atomic would starve them
+    if (ran || release_volatile_accesses() || answer_who_is_active()) continue;
     int stuck = 0;
     while (threads[stuck].state != AT_WARP_OPERATION) stuck++;
     prepare_fiber(stuck, threads[stuck].stack, report_deadlock);

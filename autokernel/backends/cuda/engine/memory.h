@@ -4,7 +4,7 @@
 namespace ak {
 
 constexpr size_t LARGEST_RACE_CHECKED_TENSOR = 64 << 20;  // its history takes four times as much again
-constexpr long MAX_POLLS = 5'000'000;
+constexpr long MAX_POLLS = 1'000'000;
 
 enum Kind { READ, WRITE };
 
@@ -116,7 +116,8 @@ static void access_global(Region& region, char* at, size_t bytes, Kind kind, boo
     size_t distance = at < region.start ? region.start - at : at > end ? at - end : 0;
     if (distance < least) least = distance, nearest = &region;
   }
-  if (!nearest) stop(FAULT, code, 0, "out of bounds: it %s %zu bytes at address %p, far from any tensor", does, bytes, at);
+  if (!nearest)
+    stop(FAULT, code, 0, "out of bounds: it %s %zu bytes at address %p, far from any tensor", does, bytes, at);
   stop(FAULT, code, 0, "out of bounds: it %s %zu bytes at byte %td of %s, which has %zu bytes", does, bytes,
        at - nearest->start, nearest->name, nearest->bytes);
 }
@@ -136,22 +137,26 @@ static void access(const void* address, size_t bytes, Kind kind, bool atomic, vo
   if (!holds(launch->statics, at, bytes)) report_bounds(at, bytes, kind, code);
 }
 
-// Other threads get a turn first. So a spin on a flag ends, and volatile lanes move in step as they do on a GPU.
-static void access_in_turn(const void* address, size_t bytes, Kind kind, void* code) {
-  static const void* last_polled;
+// Other threads get a turn first, so that a spin on a flag ends. A volatile access also waits for them to catch up,
+// so that lanes move in step as they do on a GPU.
+static void access_in_turn(const void* address, size_t bytes, Kind kind, State waiting, void* code) {
+  static u64 last_seen;
   if (size_t(static_cast<const char*>(address) - threads[current].stack) < STACK_BYTES) return;
-  polls = address == last_polled ? polls + 1 : 0;
-  last_polled = address;
-  if (polls > MAX_POLLS) stop(UNSUPPORTED, code, 0, "it seems to wait for another block, and blocks run one by one here");
+  threads[current].state = waiting;
   yield();
   access(address, bytes, kind, true, code);
+  u64 seen = 0;
+  memcpy(&seen, address, bytes < 8 ? bytes : 8);
+  seen ^= uintptr_t(address);
+  polls = seen == last_seen ? polls + 1 : 0, last_seen = seen;
+  if (polls > MAX_POLLS) stop(UNSUPPORTED, code, 0, "it seems to wait for another block, and blocks run one by one");
 }
 
 #define CALLER __builtin_return_address(0)
 
 void atomic_access(void* address, size_t bytes) {
   if (uintptr_t(address) % bytes) stop(FAULT, CALLER, 0, "a misaligned address in an atomic of %zu bytes", bytes);
-  access_in_turn(address, bytes, WRITE, CALLER);
+  access_in_turn(address, bytes, WRITE, READY, CALLER);
 }
 void raw_copy(void* to, const void* from, size_t bytes) { memcpy(to, from, bytes); }
 void* checked_copy(void* to, const void* from, size_t bytes) {
@@ -201,8 +206,8 @@ struct Overrun { Location where; const TypeName* array; };
 #define HOOKS(N)                                                                                 \
   void __tsan_read##N(void* at) { access(at, N, READ, false, CALLER); }                          \
   void __tsan_write##N(void* at) { access(at, N, WRITE, false, CALLER); }                        \
-  void __tsan_volatile_read##N(void* at) { access_in_turn(at, N, READ, CALLER); }                \
-  void __tsan_volatile_write##N(void* at) { access_in_turn(at, N, WRITE, CALLER); }
+  void __tsan_volatile_read##N(void* at) { access_in_turn(at, N, READ, AT_VOLATILE, CALLER); }   \
+  void __tsan_volatile_write##N(void* at) { access_in_turn(at, N, WRITE, AT_VOLATILE, CALLER); }
 
 extern "C" {
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
@@ -218,7 +223,9 @@ void __ubsan_handle_type_mismatch_v1(Mismatch* what, uintptr_t at) {
 void __ubsan_handle_out_of_bounds(Overrun* what, uintptr_t index) {
   stop(FAULT, CALLER, 0, "out of bounds: index %d of an array of type %s", int(index), what->array->text);
 }
-void __ubsan_handle_divrem_overflow(void*, uintptr_t, uintptr_t) { stop(FAULT, CALLER, 0, "an integer division by zero"); }
+void __ubsan_handle_divrem_overflow(void*, uintptr_t, uintptr_t) {
+  stop(FAULT, CALLER, 0, "an integer division by zero");
+}
 void __ubsan_handle_missing_return(void*) { stop(FAULT, CALLER, 0, "a function ends without returning a value"); }
 }
 

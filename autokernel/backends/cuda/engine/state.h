@@ -50,7 +50,7 @@ struct Launch {
 constexpr int MAX_THREADS = 1024, WARP = 32;
 constexpr size_t STACK_BYTES = 256 << 10;
 
-enum State : char { READY, AT_BARRIER, AT_WARP_OPERATION, ASKING_WHO_IS_ACTIVE, EXITED };
+enum State : char { READY, AT_BARRIER, AT_WARP_OPERATION, AT_VOLATILE, ASKING_WHO_IS_ACTIVE, EXITED };
 
 struct Copy {
   char* to;
@@ -85,7 +85,7 @@ static Warp warps[MAX_THREADS / WARP];
 static int thread_count, current;
 static uint32_t now, block_began, block_synced;
 static bool fenced;  // blocks that use a fence may rightly read each other's writes
-static long polls;   // atomic and volatile accesses since this block last changed memory
+static long polls;   // atomic and volatile accesses in a row that found the same value at the same address
 
 static void leave_fiber();
 static void settle_write();

@@ -114,8 +114,12 @@ inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 inline int __mulhi(int a, int b) { return (long long)a * b >> 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return ak::u64(a) * b >> 32; }
 inline ak::u64 __umul64hi(ak::u64 a, ak::u64 b) { return (unsigned __int128)a * b >> 64; }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return (ak::u64(high) << 32 | low) << by % 32 >> 32; }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (ak::u64(high) << 32 | low) >> by % 32; }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
+  return (ak::u64(high) << 32 | low) << by % 32 >> 32;
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return (ak::u64(high) << 32 | low) >> by % 32;
+}
 inline unsigned __brev(unsigned x) {
   unsigned reversed = 0;
   for (int i = 0; i < 32; i++) reversed |= (x >> i & 1) << (31 - i);

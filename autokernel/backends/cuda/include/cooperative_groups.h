@@ -25,8 +25,12 @@ template <unsigned N, class Parent = void> struct thread_block_tile {
   static unsigned meta_group_size() { return (thread_block::size() + N - 1) / N; }
   template <class T> T shfl(T value, int from, AK_LINE) const { return __shfl_sync(mask(), value, from, N, line); }
   template <class T> T shfl_up(T value, int by, AK_LINE) const { return __shfl_up_sync(mask(), value, by, N, line); }
-  template <class T> T shfl_down(T value, int by, AK_LINE) const { return __shfl_down_sync(mask(), value, by, N, line); }
-  template <class T> T shfl_xor(T value, int flip, AK_LINE) const { return __shfl_xor_sync(mask(), value, flip, N, line); }
+  template <class T> T shfl_down(T value, int by, AK_LINE) const {
+    return __shfl_down_sync(mask(), value, by, N, line);
+  }
+  template <class T> T shfl_xor(T value, int flip, AK_LINE) const {
+    return __shfl_xor_sync(mask(), value, flip, N, line);
+  }
   int any(int predicate, AK_LINE) const { return __any_sync(mask(), predicate, line); }
   int all(int predicate, AK_LINE) const { return __all_sync(mask(), predicate, line); }
   unsigned ballot(int predicate, AK_LINE) const { return __ballot_sync(mask(), predicate, line) >> first_lane(); }

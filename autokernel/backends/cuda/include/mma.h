@@ -56,7 +56,8 @@ template <class F, class T>
 void load_matrix_sync(F& fragment, const T* from, unsigned stride, layout_t layout = F::layout, AK_LINE) {
   each_element(fragment, from, stride, layout, line, [](T& element, const T& place) { element = place; });
 }
-template <class F, class T> void store_matrix_sync(T* to, const F& fragment, unsigned stride, layout_t layout, AK_LINE) {
+template <class F, class T>
+void store_matrix_sync(T* to, const F& fragment, unsigned stride, layout_t layout, AK_LINE) {
   each_element(fragment, to, stride, layout, line, [](const T& element, T& place) { place = element; });
 }
 
