@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--kernel", nargs="+", default=list(starters.READERS), choices=list(starters.READERS))
     parser.add_argument("--no-traffic", action="store_true", help="compile only")
     args = parser.parse_args()
-    header = "kernel|backend|dtype|arch|threads|registers|spilled|shared|load bits|tensor cores|traffic".split("|")
+    header = ["kernel", "backend", "dtype", "arch", "threads", "registers", "spilled", "shared", "load bits", "tensor cores", "traffic"]
     print("|", " | ".join(header), "|\n" + "| --- " * len(header) + "|")
     problems = [problem for problem in LLAMA if problem.kernel in args.kernel]
     for target, problem in itertools.product(map(resolve_target, args.target), problems):

@@ -1,4 +1,4 @@
-"""One task for each baseline at the sizes of Llama 3 8B, and the means to write such tasks and to run a candidate."""
+"""Two tasks for each baseline, at Llama 3 8B's sizes and at small odd ones, and the means to run a candidate."""
 
 from __future__ import annotations
 
@@ -118,6 +118,49 @@ PRODUCTS = [
     ),
 ]
 LLAMA = [*PRODUCTS, *MEMORY_BOUND]
+
+ROWS = {"rows": [37, 1, 70]}
+X = {"x": "randn(rows, 333)"}
+LINEAR = {"w": "randn(75, 333) / 18", "b": "randn(75)"}
+NORM = {"w": "randn(333)", "b": "randn(333)"}
+SDPA = "F.scaled_dot_product_attention"
+LLAMA_NORM = "h = x.float(); self.w * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype)"
+GATED = "F.silu(F.linear(x, self.w, self.b)) * F.linear(x, self.up)"
+
+
+def heads(length: int | str, *counts: int, width: int = 24) -> dict[str, str]:
+    """q, k and v as a model has them: projected by token, then transposed."""
+    draws = (f"randn(2, {length}, {count}, {width}).transpose(1, 2)" for count in counts)
+    return dict(zip("qkv", draws, strict=True))
+
+
+def tables(shape: str) -> dict[str, str]:
+    return {"cos": f"randn({shape})", "sin": f"randn({shape})"}
+
+
+def labels(shape: int | str, classes: int) -> str:
+    return f"torch.randint({classes}, ({shape},))"
+
+
+# One for each kernel. No size is a multiple of a tile or of a vector.
+ODD = {
+    "matmul": Problem("matmul", "F.gelu(F.linear(x, self.w, self.b))", X, LINEAR, ROWS),
+    "gated_mlp": Problem("gated_mlp", GATED, X, LINEAR | {"up": "randn(75, 333) / 18"}, ROWS),
+    "attention": Problem(
+        "attention",
+        f"{SDPA}(q, k, v, is_causal=True, enable_gqa=True)",
+        heads("rows", 4, 2, 2, width=21),
+        sizes={"rows": [139, 1, 200]},
+    ),
+    "softmax": Problem("softmax", "x.softmax(-1)", X, sizes=ROWS),
+    "layernorm": Problem("layernorm", "F.layer_norm(x, [333], self.w, self.b)", X, NORM, ROWS),
+    "rmsnorm": Problem("rmsnorm", LLAMA_NORM, X, {"w": "randn(333)"}, ROWS),
+    "cross_entropy": Problem("cross_entropy", "F.cross_entropy(x, y)", X | {"y": labels("rows", 333)}, sizes=ROWS),
+    "rotary": Problem(
+        "rotary", ROTATE, {"x": "randn(2, rows, 3, 22).transpose(1, 2)"} | tables("rows, 22"), sizes=ROWS
+    ),
+    "reduce": Problem("reduce", "x.sum(-1)", X, sizes=ROWS),
+}
 
 
 def build(task: Task, source: str, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:

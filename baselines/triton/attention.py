@@ -71,7 +71,8 @@ def attention_kernel(
     top, total = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     whole = (tl.minimum(keys, first) if CAUSAL else keys) // BLOCK_N * BLOCK_N
     end = tl.minimum(keys, first + BLOCK_M) if CAUSAL else keys
-    for edge in tl.static_range(2):
+    # The edge goes first. In the other order ptxas waits after every tensor-core instruction (its note C7515).
+    for edge in tl.static_range(1, -1, -1):
         acc, top, total = attend(
             acc, top, total, query, k, v, mask, k_s, v_s, mask_k, rows, queries, keys,
             whole if edge else 0, end if edge else whole, scale, edge, CAUSAL, PRECISION, DIM, BLOCK_N,
@@ -89,7 +90,8 @@ def attention(q, k, v, mask=None, *, causal=False, scale=None, order=None):
     block_d = power_of_two(dim, 16)
     shrink = 2 if block_d * q.itemsize > 256 or q.itemsize == 4 else 1
     block_m = power_of_two(queries, 16, TUNE["BLOCK_M"][0] // shrink)
-    block_n = TUNE["BLOCK_N"][0] // shrink
+    exact = q.itemsize == 4 and not tf32_allowed(q)  # without tensor cores the operands sit in registers too
+    block_n = max(16, TUNE["BLOCK_N"][0] // (4 if exact else shrink))
     row_bytes = block_d * q.itemsize
     stage_bytes = block_n * (2 * row_bytes + (0 if mask is None else block_m * mask.itemsize))
     stages = min(TUNE["STAGES"][0], (SHARED_BYTES - block_m * row_bytes) // stage_bytes)

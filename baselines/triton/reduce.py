@@ -53,8 +53,10 @@ def reduce_middle(x, out, op, factor, split):
     span = cdiv(length, parts * block) * block
     parts = cdiv(length, span)
     partial = out if parts == 1 else x.new_empty((outer, parts, kept), dtype=torch.float32)
+    # The stride of a dimension of size 1 is arbitrary, and an odd one would rule out vector loads.
+    outer_stride, step, kept_stride = (stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True))
     reduce_kernel[(programs, parts)](
-        x, partial, kept, length, span, x.stride(0), x.stride(2), x.stride(1), factor if parts == 1 else 1.0,
+        x, partial, kept, length, span, outer_stride, kept_stride, step, factor if parts == 1 else 1.0,
         op, height, block, num_warps=TUNE["WARPS"][0],
     )  # fmt: skip
     if parts > 1:

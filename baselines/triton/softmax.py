@@ -59,5 +59,6 @@ def softmax(x, *, scale=1.0, log=False, dtype=None):
     if x.shape[1] > widest:
         widest //= 4  # leaves registers for the part that streams through
     tiles, constants = row_tile(*x.shape, widest, TUNE["PER_THREAD"][0])
-    softmax_kernel[(tiles,)](x, out, *x.shape, x.stride(0), scale, log, **constants)
+    # Fused with the subtraction, x * scale would not be rounded, and so would not cancel its own maximum.
+    softmax_kernel[(tiles,)](x, out, *x.shape, x.stride(0), scale, log, enable_fp_fusion=False, **constants)
     return out

@@ -10,51 +10,22 @@ from torch.utils import _pytree as pytree
 from autokernel.agents import starters
 from autokernel.graphs.load import load_task
 from autokernel.hardware.targets import resolve_target
-from benchmarks.baselines_tasks import ROTATE, Problem, emulate
+from benchmarks.baselines_tasks import (
+    LINEAR,
+    LLAMA_NORM,
+    NORM,
+    ROTATE,
+    ROWS,
+    SDPA,
+    Problem,
+    X,
+    emulate,
+    heads,
+    labels,
+    tables,
+)
 
 H100 = resolve_target("h100-sxm")
-ROWS = {"rows": [37, 1, 70]}
-X = {"x": "randn(rows, 333)"}
-LINEAR = {"w": "randn(75, 333) / 18", "b": "randn(75)"}
-NORM = {"w": "randn(333)", "b": "randn(333)"}
-SDPA = "F.scaled_dot_product_attention"
-LLAMA_NORM = "h = x.float(); self.w * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype)"
-GATED = "F.silu(F.linear(x, self.w, self.b)) * F.linear(x, self.up)"
-
-
-def heads(length, *counts, width=24):
-    """q, k and v as a model has them: projected by token, then transposed."""
-    draws = (f"randn(2, {length}, {count}, {width}).transpose(1, 2)" for count in counts)
-    return dict(zip("qkv", draws, strict=True))
-
-
-def tables(shape):
-    return {"cos": f"randn({shape})", "sin": f"randn({shape})"}
-
-
-def labels(shape, classes):
-    return f"torch.randint({classes}, ({shape},))"
-
-
-# One for each kernel. No size is a multiple of a tile or of a vector.
-ODD = {
-    "matmul": Problem("matmul", "F.gelu(F.linear(x, self.w, self.b))", X, LINEAR, ROWS),
-    "gated_mlp": Problem("gated_mlp", GATED, X, LINEAR | {"up": "randn(75, 333) / 18"}, ROWS),
-    "attention": Problem(
-        "attention",
-        f"{SDPA}(q, k, v, is_causal=True, enable_gqa=True)",
-        heads("rows", 4, 2, 2, width=21),
-        sizes={"rows": [139, 1, 200]},
-    ),
-    "softmax": Problem("softmax", "x.softmax(-1)", X, sizes=ROWS),
-    "layernorm": Problem("layernorm", "F.layer_norm(x, [333], self.w, self.b)", X, NORM, ROWS),
-    "rmsnorm": Problem("rmsnorm", LLAMA_NORM, X, {"w": "randn(333)"}, ROWS),
-    "cross_entropy": Problem("cross_entropy", "F.cross_entropy(x, y)", X | {"y": labels("rows", 333)}, sizes=ROWS),
-    "rotary": Problem(
-        "rotary", ROTATE, {"x": "randn(2, rows, 3, 22).transpose(1, 2)"} | tables("rows, 22"), sizes=ROWS
-    ),
-    "reduce": Problem("reduce", "x.sum(-1)", X, sizes=ROWS),
-}
 
 _ALIGNED = {"x": "randn(3, 50, 200)"}
 _WIDE = {"x": "randn(2, 40008) + 3"}

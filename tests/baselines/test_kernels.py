@@ -7,10 +7,13 @@ import re
 import pytest
 import torch
 
+from autokernel.graphs.load import load_task
 from autokernel.hardware.targets import resolve_target
-from autokernel.records import Backend
-from benchmarks.baselines_tasks import DTYPES, LLAMA, compile_for
-from tests.baselines.problems import ODD, VARIANTS, check_emulated, starter, with_forward
+from autokernel.harness.core import Harness
+from autokernel.records import Backend, Evidence, HarnessSettings
+from benchmarks.baselines_static import traffic
+from benchmarks.baselines_tasks import DTYPES, LLAMA, MEMORY_BOUND, ODD, PRODUCTS, build, compile_for
+from tests.baselines.problems import H100, VARIANTS, assert_right, check_emulated, starter, with_forward
 
 slow = pytest.mark.slow
 backends = pytest.mark.parametrize("backend", [Backend.TRITON, pytest.param(Backend.CUDA, marks=slow)])
@@ -120,4 +123,57 @@ def test_compiles_at_llama_sizes(problem, gpu, backend):
     assert kernels and all(kernel.registers for kernel in kernels)
     if target.arch == "sm_90":
         assert not any(kernel.spill_bytes for kernel in kernels)
-        assert kernels[0].tensor_cores if problem in LLAMA[:3] else kernels[0].load_bits == 128
+        assert kernels[0].tensor_cores if problem in PRODUCTS else kernels[0].load_bits == 128
+
+
+@slow
+@pytest.mark.parametrize("problem", [*PRODUCTS, VARIANTS["padding_mask"]], ids=lambda problem: problem.kernel)
+def test_tensor_core_instructions_are_not_serialized(problem, monkeypatch, capfd):
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    monkeypatch.setenv("TRITON_DUMP_PTXAS_LOG", "1")
+    task = problem.task("bfloat16")
+    compile_for(H100, task, starter(problem, task, Backend.TRITON))
+    log = capfd.readouterr().out
+    assert "registers" in log and "serialized" not in log
+
+
+@slow
+@both_backends
+@pytest.mark.parametrize("problem", MEMORY_BOUND, ids=lambda problem: problem.kernel)
+def test_traffic_is_near_the_minimum(problem, backend):
+    assert 0.99 <= traffic(problem, "bfloat16", H100, backend) <= 1.05
+
+
+@pytest.fixture(scope="module")
+def harness():
+    with Harness(H100, HarnessSettings()) as opened:
+        yield opened
+
+
+@slow
+@both_backends
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernel", ODD)
+def test_the_harness_accepts(kernel, dtype, backend, harness):
+    task = ODD[kernel].task(dtype)
+    verdict = harness.check(task, starter(ODD[kernel], task, backend))
+    assert verdict.ok, verdict.reason
+    assert verdict.evidence is Evidence.EMULATED and verdict.custom_kernels and not verdict.exact_shapes_only
+
+
+@pytest.mark.gpu
+@both_backends
+@pytest.mark.parametrize("kernel", ODD)
+def test_right_on_the_gpu_when_replayed_as_a_graph(kernel, backend):
+    task = ODD[kernel].task("bfloat16")
+    loaded = load_task(task)
+    reference, inputs = loaded.build().cuda(), [tensor.cuda() for tensor in loaded.inputs().args]
+    model = build(task, starter(ODD[kernel], task, backend, resolve_target("cuda")), reference.state_dict())
+    model(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = model(*inputs)
+    for tensor, fresh in zip(inputs, loaded.inputs().args, strict=True):
+        tensor.copy_(fresh)
+    graph.replay()
+    assert_right(found, reference, inputs)

@@ -12,8 +12,8 @@ from autokernel.graphs.load import import_source, load_task
 from autokernel.graphs.workload import load_workload
 from autokernel.hardware.targets import resolve_target
 from autokernel.records import Backend, ModelFile, Task
-from benchmarks.baselines_tasks import ROTATE, emulate
-from tests.baselines.problems import H100, ODD, SDPA, VARIANTS, assert_right, starter, with_forward
+from benchmarks.baselines_tasks import ODD, ROTATE, SDPA, emulate
+from tests.baselines.problems import H100, VARIANTS, assert_right, starter, with_forward
 
 # Each differs from a baseline's formula in one detail.
 NEAR_MISSES = [
@@ -61,7 +61,9 @@ def test_no_offer_without_a_kernel_for_the_target_or_the_dtype():
     assert starters.offer(ODD["softmax"].task("float64"), H100, Backend.TRITON) == []
 
 
-@pytest.mark.parametrize("source", ["def broken(:", with_forward(ODD["softmax"], "x if x.sum() > 0 else -x").task("float32").source])
+@pytest.mark.parametrize(
+    "source", ["def broken(:", with_forward(ODD["softmax"], "x if x.sum() > 0 else -x").task("float32").source]
+)
 def test_a_task_that_cannot_be_traced_gets_nothing(source):
     task = Task(name="untraceable", source=source)
     assert starters.offer(task, H100, Backend.TRITON) == starters.examples(task, Backend.TRITON) == []
