@@ -21,8 +21,6 @@ def main(fd: int, folder: str, preload: list[str]) -> NoReturn:
     judge = socket.socket(fileno=fd)
     for name in preload:
         importlib.import_module(name)
-    if "triton" in sys.modules:
-        sys.exit("The fork server has imported Triton, so no worker could choose between compiling and interpreting.")
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
         sys.exit("The fork server has started CUDA, which does not survive a fork.")
     gc.freeze()  # or each worker's first collection would copy every page that holds an object

@@ -136,7 +136,7 @@ class Spawner:
     """A fork server with a clean environment, and torch imported. It starts in the background.
 
     `env` is for variables that are read at import, such as OpenMP's. The `preload` modules are imported once for all
-    workers; they must not import Triton, start CUDA or run a tensor operation.
+    workers; they must not start CUDA or run a tensor operation.
     """
 
     def __init__(
