@@ -1,4 +1,4 @@
-"""Learns which of a few choices gives the most gain for its cost (UCB1 on the ratio)."""
+"""Learns which of a few choices gives the most gain for its cost (UCB1 on the gain, divided by the mean cost)."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 EXPLORATION = 0.7
+LEAST_COST = 0.25  # of the mean: even a free choice takes an attempt and a check
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -34,9 +35,14 @@ class Bandit(Generic[Name]):
         arms = [self.arms[name] for name in names]
         if not self.learns or not all(arm.pulls for arm in arms):
             return min(names, key=lambda name: self.arms[name].pulls)
-        top = max(arm.rate for arm in arms) or 1.0
-        log_pulls = math.log(sum(arm.pulls for arm in arms))
-        hopes = [arm.rate / top + EXPLORATION * math.sqrt(log_pulls / arm.pulls) for arm in arms]
+        pulls = sum(arm.pulls for arm in arms)
+        top_gain = max(arm.gain / arm.pulls for arm in arms) or 1.0
+        least_cost = LEAST_COST * sum(arm.cost for arm in arms) / pulls or 1.0
+        hopes = [
+            (arm.gain / arm.pulls / top_gain + EXPLORATION * math.sqrt(math.log(pulls) / arm.pulls))
+            / max(arm.cost / arm.pulls, least_cost)
+            for arm in arms
+        ]
         return names[hopes.index(max(hopes))]
 
     def record(self, name: Name, *, pulls: int = 0, gain: float = 0.0, cost: float = 0.0) -> None:

@@ -35,7 +35,7 @@ def diagnose(verdict: Verdict, bound: Bound | None) -> list[str]:
         rates = {
             "compute": f"{bound.flops / seconds / 1e9:,.0f} GFLOP/s",
             "bandwidth": f"{bound.bytes / seconds / 1e9:,.0f} GB/s of unavoidable traffic",
-            "latency": "too little for the bound's arithmetic or traffic to be the limit",
+            "latency": "its time goes to stalls, overheads, or work that the bound leaves out, such as temporaries",
         }
         lines.append(f"{kind}-bound, at {bound.bound_ms / verdict.time_ms:.0%} of the speed of light: {rates[kind]}")
     lines += [_kernel_line(facts, kind) for facts in verdict.kernels[:8]] or ["it launches no custom kernel"]

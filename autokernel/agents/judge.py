@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Protocol
 
 from autokernel.agents import sources
 from autokernel.agents.archive import score, spills
-from autokernel.agents.ledger import Ledger
+from autokernel.agents.ledger import Ledger, OutOfTime
 from autokernel.agents.settings import Checked, Checking, NewBest
 from autokernel.agents.state import Context, Seed, TaskState
 from autokernel.records import Status, Task, Verdict
@@ -19,7 +20,7 @@ NOISE = 1.1  # two checks of one kernel can differ by this factor
 class Evaluator(Protocol):
     """The part of the harness that the search uses. Both methods raise TaskError for a broken task."""
 
-    def check(self, task: Task, source: str, *, fresh: bool = False) -> Verdict: ...
+    def check(self, task: Task, source: str, *, fresh: bool = False, timeout: float | None = None) -> Verdict: ...
 
     def inspect(self, task: Task, source: str) -> Verdict: ...
 
@@ -54,24 +55,31 @@ class Judge:
             if spills(compiled) > spills(prune_against):
                 reason = f"Not run: it spills {spills(compiled)} bytes of registers."
                 return self._store(state, attempt, compiled.model_copy(update={"reason": reason}))
-        with self.ledger.timing("check"):
-            verdict = self.harness.check(state.job.task, attempt.candidate.source)
-        return self._store(state, attempt, verdict)
+        return self._store(state, attempt, self._check(state, attempt))
 
     def promote(self, state: TaskState) -> None:
         """Make the leading contender the task's best. Only a measured win needs the second check."""
         while leader := next((one for one in state.contenders if _promising(one, state.best)), None):
             if _wins(leader):
-                if not self.ledger.has_time():
-                    return
                 self.on_event(Checking(task=state.name, candidate=leader.candidate, confirming=True))
-                with self.ledger.timing("confirm"):
-                    verdict = self.harness.check(state.job.task, leader.candidate.source, fresh=True)
-                leader = self._store(state, leader, verdict, fresh=True)
+                leader = self._store(state, leader, self._check(state, leader, fresh=True), fresh=True)
             if leader.latest and _beats(leader, state.best, 1.0):
                 state.best = leader
                 self.run.set_best(state.id, leader.id)
                 self.on_event(NewBest(task=state.name, candidate=leader.candidate, verdict=leader.latest))
+
+    def _check(self, state: TaskState, attempt: Attempt, *, fresh: bool = False) -> Verdict:
+        """Raises OutOfTime if the run's time ends first: that says nothing of the candidate, so it is not stored."""
+        if not self.ledger.has_time():
+            raise OutOfTime
+        left = self.ledger.seconds_left()
+        with self.ledger.timing("confirm" if fresh else "check"):
+            verdict = self.harness.check(
+                state.job.task, attempt.candidate.source, fresh=fresh, timeout=left if math.isfinite(left) else None
+            )
+        if verdict.status is Status.TIMEOUT and not self.ledger.has_time():
+            raise OutOfTime
+        return verdict
 
     def _store(self, state: TaskState, attempt: Attempt, verdict: Verdict, *, fresh: bool = False) -> Attempt:
         attempt = self.run.add_verdict(attempt, verdict, fresh=fresh)

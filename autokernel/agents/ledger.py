@@ -15,6 +15,10 @@ from autokernel.store import Reply, Role, Run
 TIME, COST, ATTEMPTS = "--minutes is used up", "--max-cost is used up", "--max-attempts is used up"
 
 
+class OutOfTime(Exception):
+    """The run's time ended in the middle of a piece of work."""
+
+
 class Ledger:
     def __init__(self, run: Run, budget: Budget, on_event: OnEvent, has_llm: bool) -> None:
         self.run, self.on_event = run, on_event

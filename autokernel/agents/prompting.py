@@ -115,11 +115,14 @@ def describe_tensors(task: Task) -> list[str]:
     """A line for each weight, input and output at the timed sizes. Nothing for a task that cannot be traced."""
     import torch
 
+    from autokernel.backends import pretend
     from autokernel.graphs.load import load_task
     from autokernel.graphs.trace import trace_task
 
     try:
-        traced = trace_task(load_task(task))
+        with pretend.gpu("meta"):
+            loaded = load_task(task)
+        traced = trace_task(loaded)
     except TaskError:
         return []
     given = [node.meta.get("val") for node in traced.graph.graph.find_nodes(op="placeholder")]

@@ -69,6 +69,8 @@ def _blocks(text: str) -> list[str]:
 
 def _edited(source: str, search: str, replacement: str) -> str:
     """Whole lines are matched first, without their trailing spaces, and then a part of a line."""
+    if not search.strip():
+        raise Unusable(Outcome.BAD_EDIT, "A SEARCH text is empty. It must quote the lines that it replaces.")
     lines, wanted = source.split("\n"), [line.rstrip() for line in search[:-1].split("\n")]
     bare = [line.rstrip() for line in lines]
     starts = [start for start in range(len(lines)) if bare[start : start + len(wanted)] == wanted]

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 from autokernel.agents.calls import Calls
 from autokernel.agents.judge import Evaluator, Judge
-from autokernel.agents.ledger import Ledger
+from autokernel.agents.ledger import Ledger, OutOfTime
 from autokernel.agents.llm import connect
 from autokernel.agents.roles import Team
 from autokernel.agents.scheduler import Scheduler
@@ -45,7 +45,7 @@ def search(
     with run.exclusive():
         ledger = Ledger(run, budget, context.on_event, has_llm=bool(models))
         try:
-            with closing(Calls(run, models, ledger)) as calls:
+            with closing(Calls(run, models, ledger)) as calls, suppress(OutOfTime):
                 _Loop(context, jobs, Judge(context, harness, ledger), calls).run()
         finally:
             with suppress(MachineError):  # a full disk must not hide the error that is on its way

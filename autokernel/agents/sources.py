@@ -18,9 +18,8 @@ def fingerprint(source: str) -> str:
     """Equal for files that run alike: comments, docstrings, layout and unused TUNE values are left out."""
     try:
         tree = _parse(source)
-        if (node := _tune_node(tree)) and _space(node):
-            for values in node.values:
-                del values.elts[1:]  # type: ignore[attr-defined]
+        if (node := _tune_node(tree)) and (space := _space(node)):
+            node.values = [ast.Constant(values[0]) for values in space.values()]
         return digest(ast.dump(_without_docstrings(tree)))
     except _UNREADABLE:
         return digest(source)

@@ -1,4 +1,8 @@
-"""Tunes the constants that a kernel declares in `TUNE`, with Optuna's TPE as the cost model."""
+"""Tunes the constants that a kernel declares in `TUNE`.
+
+Optuna's TPE learns a cost model from all the trials, and picks every third one. The others climb: each is a neighbour
+of the best choice so far.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,8 @@ from autokernel.agents.state import Context, Seed, TaskState
 from autokernel.records import Status
 from autokernel.store import Attempt
 
-RANDOM_TRIALS = 4  # before the cost model takes over
-SUGGESTIONS = 8  # that may all be repeats, before a neighbour of the best is taken
+MODEL_EVERY = 3  # on a recorded sweep of 144 choices, the model alone found the best from half of the seeds
+SUGGESTIONS = 3  # the model's may all be repeats
 
 Point = tuple[int, ...]  # an index into each constant's sorted values
 
@@ -34,7 +38,7 @@ class Tuner:
         self.axes: dict[str, optuna.distributions.BaseDistribution] = {
             name: optuna.distributions.IntDistribution(0, len(values) - 1) for name, values in space.items()
         }
-        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=RANDOM_TRIALS, constant_liar=False)
+        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=MODEL_EVERY, constant_liar=False)
         self.study = optuna.create_study(direction="maximize", sampler=sampler)
 
     def ask(self) -> Choice | None:
@@ -55,7 +59,7 @@ class Tuner:
     def _suggestions(self) -> Iterator[Point]:
         import optuna
 
-        for _ in range(SUGGESTIONS):
+        for _ in range(0 if len(self.scores) % MODEL_EVERY else SUGGESTIONS):
             trial = self.study.ask(self.axes)
             self.study.tell(trial, state=optuna.trial.TrialState.FAIL)  # the model learns from `tell` alone
             yield tuple(trial.params[name] for name in self.space)

@@ -81,11 +81,14 @@ class StandIn:
         self.measured, self.tuning, self.broken, self.seconds, self.before = measured, tuning, broken, seconds, before
         self.checks = []
 
-    def check(self, task, source, *, fresh=False):
+    def check(self, task, source, *, fresh=False, timeout=None):
         if self.before:
             self.before(self)
         if task.name in self.broken:
             raise TaskError(f"{task.name} does not run")
+        if timeout is not None and timeout < self.seconds:
+            time.sleep(timeout)
+            return Verdict(status=Status.TIMEOUT, reason="it took too long")
         time.sleep(self.seconds)
         self.checks.append((task.name, source, fresh))
         compiled, given = self.inspect(task, source), _constants(source)

@@ -244,3 +244,10 @@ def test_minutes_end_a_run_that_waits_for_a_reply(run):
         asked = len(server.requests)
         go(run, [job()], StandIn(), **options)
     assert len(server.requests) == asked <= 1
+
+
+def test_a_check_that_the_deadline_cuts_short_is_not_held_against_the_candidate(run):
+    jobs = [job("relu", kernel(2))]
+    assert go(run, jobs, StandIn(seconds=600), budget=Budget(minutes=0.005)) == []
+    assert not any(attempt.verdict for attempt in run.attempts())
+    assert speeds(go(run, jobs, StandIn())) == {"relu": 2} and run.spend().attempts == 1

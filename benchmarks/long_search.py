@@ -1,0 +1,74 @@
+"""The search's own memory and time per attempt over a long run, with canned replies and a stand-in evaluator.
+
+The replies come through the OpenAI SDK from a loopback server. Among them are wrong kernels, repeats and junk.
+
+    python -m benchmarks.long_search [--attempts 2000]
+"""
+
+import argparse
+import gc
+import itertools
+import os
+import random
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+from autokernel.agents.settings import Budget, Event, Progress
+from autokernel.store import open_store
+from tests.agents.stand_in import CPU, StandIn, go, job, reply
+from tests.llm_server import LlmServer, Request
+
+PARTS = 10
+PADDING = repr("x" * 4000)  # a kernel of a usual length
+
+
+def resident_mb() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--attempts", type=int, default=2000)
+    attempts = parser.parse_args().attempts
+    os.environ["AUTOKERNEL_API_KEY"] = "dummy-key"
+    rng, count, harness = random.Random(0), itertools.count(), StandIn()
+    marks: list[tuple[Progress, float, int, float]] = []
+    prompt_bytes = 0
+
+    def answer(request: Request) -> str:
+        nonlocal prompt_bytes
+        prompt_bytes += len(request.system) + len(request.prompt)
+        server.requests.clear()  # the stand-ins' own logs are not the search's memory
+        harness.checks.clear()
+        if "You are the planner" in request.prompt or "Write the lessons" in request.prompt:
+            return "- Unroll the loop. " * 20
+        number, luck = next(count), rng.random()
+        if luck < 0.1:
+            return "No code." if luck < 0.05 else reply(1)
+        speed = 0 if luck < 0.35 else round(rng.uniform(0.5, 1.5 + number / 500), 3)
+        return reply(speed, load=rng.choice([32, 64, 128, 256]), custom=rng.randint(1, 3), n=number, text=PADDING)
+
+    def watch(event: Event) -> None:
+        if isinstance(event, Progress) and event.attempts >= len(marks) * attempts // PARTS:
+            gc.collect()
+            marks.append((event, time.process_time(), prompt_bytes, resident_mb()))
+
+    with tempfile.TemporaryDirectory() as folder, open_store(folder) as store, LlmServer(answer) as server:
+        run, jobs = store.create_run("optimize", "long", CPU, {}), [job(op) for op in ("relu", "sin", "cos", "tanh")]
+        options = {"llm": (server.spec("openai"),), "budget": Budget(max_attempts=attempts), "patience": attempts}
+        go(run, jobs, harness, on_event=watch, **options)
+        began = time.monotonic()
+        go(run, jobs, harness, **options)
+        reopened = time.monotonic() - began
+    print(f"{'attempts':>9}{'CPU ms each':>13}{'prompt KB each':>16}{'resident MB':>13}")
+    for (before, cpu_before, bytes_before, _), (after, cpu, sent, memory) in itertools.pairwise(marks):
+        made = max(after.attempts - before.attempts, 1)
+        cpu_ms, prompt_kb = 1e3 * (cpu - cpu_before) / made, (sent - bytes_before) / made / 1e3
+        print(f"{after.attempts:9}{cpu_ms:13.1f}{prompt_kb:16.1f}{memory:13.1f}")
+    print(f"Resuming the finished run took {reopened:.1f} s.")
+
+
+if __name__ == "__main__":
+    main()
