@@ -1,4 +1,4 @@
-"""PyTorch's side of the comparison: one trusted worker for eager and one for `torch.compile`, each holding many tasks."""
+"""PyTorch's side of the comparison: a trusted worker each for eager and `torch.compile`, holding many tasks."""
 
 from __future__ import annotations
 

@@ -167,8 +167,10 @@ class Expected:
         box = ", ".join(f"{min(low for low, _ in dim)}:{max(high for _, high in dim) + 1}" for dim in zip(*corners))  # noqa: B905
         got, exact = values[worst_at].item(), self._exact[worst_at].item()
         at = [int(index) for index in _unravel(torch.tensor(worst_at), shape)]
-        text = f"is wrong in {count:,} of {len(values):,} elements, all within [{box}] of shape {list(shape)}. "
-        text += f"At {at} it {'selects' if self.selection else 'is'} {got:.9g} and should be {exact:.9g}"
+        text = f"{'selects' if self.selection else 'is'} {got:.9g} and should be {exact:.9g}"
+        if len(values) > 1:
+            where = f"all within [{box}] of shape {list(shape)}"
+            text = f"is wrong in {count:,} of {len(values):,} elements, {where}. At {at} it {text}"
         if self.unit and abs(exact) < inf:
             text += f" ± {self.tolerance * (abs(exact) + self.scale):.2g}"
         if not_finite:

@@ -136,11 +136,17 @@ class Remote:
         self.ask(Server.build, key, name, init, seed, dict(zip(weights, slots, strict=True)))
 
     def call(
-        self, key: str, inputs: Arguments, seed: int = 0, variant: int | None = None, outputs: Sequence[Layout] = ()
+        self,
+        key: str,
+        inputs: Arguments,
+        seed: int = 0,
+        variant: int | None = None,
+        outputs: Sequence[Layout] = (),
+        guarded: bool = False,
     ) -> Reply:
         (call,) = as_calls([inputs])
         self.write(call.slots, inputs.tensors())
-        return self.ask(Server.call, key, call, seed, variant, [layout.nbytes for layout in outputs])
+        return self.ask(Server.call, key, call, seed, variant, [layout.nbytes for layout in outputs], guarded)
 
     def write(self, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> None:
         real = [(slot, tensor) for slot, tensor in zip(slots, tensors, strict=True) if not tensor.is_meta]

@@ -27,7 +27,7 @@ _CLASS = "candidate"
 _DRAWN = "the task's own inputs"
 _STABILITY = (probes.NEGATED, probes.WIDE, probes.LARGE, probes.BELOW, probes.SMALL, probes.SPARSE)
 _STABILITY_IF_SLOW = (probes.LARGE, probes.SMALL, probes.SPARSE)
-_SLOW_EMULATION_SECONDS = 4.0
+_SLOW_EMULATION_SECONDS = 3.0
 
 
 @contextmanager
@@ -46,7 +46,8 @@ def given(what: str) -> Iterator[None]:
     try:
         yield
     except Rejected as rejection:
-        rejection.reason = f"On {what}: {rejection.reason}"
+        inner = rejection.reason.removeprefix("On ")
+        rejection.reason = f"On {what}{': ' if inner == rejection.reason else ' and '}{inner}"
         raise
 
 
@@ -128,17 +129,18 @@ class Trial:
     def smoke(self) -> None:
         self.usual = self.problem.reference.answer(self.problem.draw())
         with stage("smoke"):
-            budget = self.remote.budget
-            spent = budget.spent
             reply = self._judge(self.usual, _DRAWN)
-            self._slow = not self.problem.target.present and budget.spent - spent > _SLOW_EMULATION_SECONDS
             self.kernels = reply.kernels
+            if not self.problem.target.present:  # the first call's time holds the compiler's
+                spent = self.remote.budget.spent
+                self._judge(self.usual, _DRAWN)
+                self._slow = self.remote.budget.spent - spent > _SLOW_EMULATION_SECONDS
             if self._slow:
                 self.warn("Emulation was slow, so fewer inputs were tried.")
             if reply.variants > 1:
                 self._variants = list(range(reply.variants))
                 for variant in self._variants:
-                    self._judge(self.usual, _DRAWN, variant=variant)
+                    self._judge(self.usual, _DRAWN, variant=variant, guarded=True)
 
     def sweep(self, affordable: Callable[[Sized], bool], must_hold: bool) -> None:
         """A failure at other sizes only narrows where the candidate may be used."""
@@ -171,7 +173,7 @@ class Trial:
                     "and finish writing it before returning.",
                 )
             if not self._slow:
-                self._judge(first, f"{_DRAWN}, a third time")
+                self._judge(first, f"{_DRAWN}, a third time", guarded=True)
                 if not all(map(same_bytes, kept, remote.export("outputs", whole(self._layouts)))):
                     self.warn("Results differ in their last bits from call to call, as with atomics.")
 
@@ -220,17 +222,22 @@ class Trial:
             if key == _SPARE:
                 self.rebuild(key, reference)
             for variant in self._variants if thorough else [None]:
-                self._judge(answer, _DRAWN, key, variant)
+                self._judge(answer, _DRAWN, key, variant, guarded=True)
             if thorough and not self._slow:  # padding shows only where it differs from the data
                 self._probe((probes.WIDE, probes.BELOW), answer.inputs, reference, key)
         return True
 
-    def _judge(self, answer: Answer, what: str, key: str = MAIN, variant: int | None = None) -> Reply:
+    def _judge(
+        self, answer: Answer, what: str, key: str = MAIN, variant: int | None = None, guarded: bool = False
+    ) -> Reply:
+        """One call. A `guarded` one has its allocations watched, which emulation does by itself."""
         remote, traits = self.remote, self.problem.traits
         if traits.stateful:
             self.rebuild(key, answer.reference)
         with given(what if variant is None else f"{what}, with autotune configuration {variant}"):
-            reply = remote.call(key, answer.inputs, answer.seed, variant, answer.layouts)
+            reply = remote.call(
+                key, answer.inputs, answer.seed, variant, answer.layouts, guarded and self.problem.target.present
+            )
             for warning in reply.warnings[:20]:
                 self.warn(warning[:1000])
             require_form(reply, answer.structure, answer.layouts)

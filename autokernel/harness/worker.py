@@ -12,6 +12,7 @@ import socket
 import struct
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from autokernel.errors import AutokernelError, CannotEmulate, KernelCompileError
 from autokernel.graphs.load import Arguments, describe, import_source, load_task
 from autokernel.harness import wire
 from autokernel.harness.devices import Cpu, Thunk, device_of
+from autokernel.harness.guards import Guards, banded
 from autokernel.harness.probes import remix
 from autokernel.harness.tensors import Arena, Layout, Slot, leaves, raw_bytes, structure
 from autokernel.harness.wire import Call, Piece, Rejected, Reply, Turn
@@ -89,7 +91,7 @@ class Server:
         if not isinstance(model, nn.Module):
             raise Rejected(Status.INCORRECT, "`ModelNew` must be a subclass of `torch.nn.Module`.")
         model.to(self.device.name).eval().requires_grad_(False)
-        given = {name: self._upload(slot, slot.layout.allocate(self.device.name)) for name, slot in weights.items()}
+        given = {name: self._upload(slot, banded(slot.layout, self.device.name)[0]) for name, slot in weights.items()}
         if absent := model.load_state_dict(given, strict=False, assign=True).unexpected_keys:
             raise Rejected(
                 Status.INCORRECT,
@@ -112,7 +114,9 @@ class Server:
         self._stage(())
         self.device.release()
 
-    def call(self, key: str, call: Call, seed: int, variant: int | None, output_bytes: Sequence[int]) -> Reply:
+    def call(
+        self, key: str, call: Call, seed: int, variant: int | None, output_bytes: Sequence[int], guarded: bool
+    ) -> Reply:
         """One untimed call, with its kernels watched. The result of the call before stays held."""
         instance = self._instances[key]
         self._held["earlier"], self._held["outputs"] = self._held["outputs"], []
@@ -120,10 +124,13 @@ class Server:
         arguments = _bind(call, iter(inputs))
         self.device.seed(seed)
         self.monitor.select(variant)
-        with self.monitor.watch() as seen, self.device.poisoned(output_bytes):
+        guards = Guards()
+        with self.monitor.watch() as seen, self.device.poisoned(output_bytes), guards if guarded else nullcontext():
             result = instance.function(*arguments.args, **arguments.kwargs)
             self.device.synchronize()
         self.monitor.select(None)
+        if breach := guards.breach():
+            raise Rejected(Status.RUNTIME_ERROR, f"{breach} Check the bounds of every store.")
         outputs = self._held["outputs"] = list(leaves(result))
         for output in outputs:
             self._require_plain(output)
@@ -188,7 +195,7 @@ class Server:
             for instance in self._instances.values():
                 instance.graphs = []
             self._slots, self._held["inputs"] = slots, []
-            self._held["inputs"] = [slot.layout.allocate(self.device.name) for slot in slots]
+            self._held["inputs"] = [banded(slot.layout, self.device.name)[0] for slot in slots]
         return self._held["inputs"]
 
     def _upload(self, slot: Slot, tensor: Tensor) -> Tensor:

@@ -1,0 +1,70 @@
+"""Puts bands of NaN around tensors, so that a kernel that runs natively shows when it strays past their ends."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autokernel.harness.tensors import Layout
+
+_BAND = 4096  # bytes
+_FILL = 0xFF  # NaN in every float format, and -1 as an integer
+_ALLOCATORS = frozenset(
+    prefix + name + suffix
+    for name in ("empty", "zeros", "full")
+    for prefix, suffix in (("", ""), ("new_", ""), ("", "_like"), ("", "_strided"), ("new_", "_strided"))
+)
+
+
+def banded(layout: Layout, device: str | torch.device) -> tuple[Tensor, Tensor]:
+    """An unwritten tensor whose storage has exactly its size, and the bytes that hold it between its two bands."""
+    nbytes = (layout.lead + layout.span) * layout.torch_dtype.itemsize
+    whole = torch.empty(nbytes + 2 * _BAND, dtype=torch.uint8, device=device)
+    if whole.is_meta:
+        return layout.allocate(device), whole
+    whole[:_BAND] = whole[-_BAND:] = _FILL
+    storage = whole.untyped_storage()[_BAND : _BAND + nbytes]
+    tensor = torch.empty(0, dtype=layout.torch_dtype, device=device)
+    return tensor.set_(storage, layout.lead, layout.shape, layout.strides), whole
+
+
+class Guards(TorchDispatchMode):
+    """Gives bands to the tensors that a block allocates."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._allocated: list[tuple[Layout, Tensor]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op imports Dynamo, which takes seconds
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # a candidate may use torch.compile
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        plain = type(result) is Tensor and result.layout is torch.strided and not result.is_quantized
+        if name not in _ALLOCATORS or func._schema.is_mutable or not plain or not result.numel() or result.is_meta:
+            return result
+        layout = Layout.of(result)
+        tensor, whole = banded(layout, result.device)
+        self._allocated.append((layout, whole))
+        if "empty" in name:
+            whole.fill_(_FILL)
+            return tensor
+        return tensor.copy_(result)
+
+    def breach(self) -> str | None:
+        """Says which tensor's bands were written, if any were."""
+        for layout, whole in self._allocated:
+            for where, band in (("past the end", whole[-_BAND:]), ("before the start", whole[:_BAND])):
+                if count := int((band != _FILL).sum()):
+                    return (
+                        f"{count} bytes were written {where} of a {layout.dtype} tensor of shape {list(layout.shape)}."
+                    )
+        return None
