@@ -26,6 +26,7 @@ class Machine:
     min_tasks: int
     rows_per_task: int  # when neighbouring rows, and not columns, are neighbours in memory
     min_columns: int  # the least that is worth a task of its own
+    sweeps_transposes: bool = False  # only a kernel with passes has a tile of two dimensions
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Kernel:
     passes: tuple[Pass, ...]
     stores: tuple[Store, ...]
     across: bool  # vector lanes run along the last row axis, and not along each pass's last column axis
+    transposes: bool = False  # pointwise, and a large tensor is contiguous along the last row axis but one
 
     @property
     def all_stores(self) -> list[Store]:
@@ -113,9 +114,10 @@ def schedule(outputs: Mapping[Buffer, Value], sizes: Sizes, machine: Machine, na
         for axes, stores in cover(shape, (), functools.partial(stores_at, buffers)):
             settler.settle(Nest(axes, stores))
     merger = _Merger(sizes)
-    for nest in sorted(settler.nests, key=lambda nest: not nest.reductions):
+    # Pointwise outputs go last, when every kernel that they could join exists.
+    for nest in sorted(settler.nests, key=lambda nest: not nest.reductions and nest.stores[0].buffer in outputs):
         merger.add(nest)
-    return [_kernel(draft, sizes) for draft in merger.drafts]
+    return [_kernel(draft, sizes, machine) for draft in merger.drafts]
 
 
 class _Merger:
@@ -128,7 +130,10 @@ class _Merger:
 
     def add(self, nest: Nest) -> None:
         reductions, accesses = nest.reductions, nest.accesses
-        rows = by_stride(reductions[0].axes if reductions else nest.axes, loads(nest.roots) if reductions else accesses, self.sizes)
+        if reductions:
+            rows = by_stride(reductions[0].axes, loads(nest.roots), self.sizes)
+        else:
+            rows = by_stride(nest.axes, accesses, self.sizes)
         read = {load.buffer for load in loads(nest.roots)}
         for draft in reversed(self.drafts):
             theirs = draft.nest
@@ -172,7 +177,7 @@ def _match(wanted: Iterable[Axis], offered: Sequence[Axis]) -> list[Axis] | None
     return matched
 
 
-def _kernel(draft: _Draft, sizes: Sizes) -> Kernel:
+def _kernel(draft: _Draft, sizes: Sizes, machine: Machine) -> Kernel:
     nest = draft.nest
     every_index = [*indices(nest.roots), *(store.index for store in nest.stores)]
     rows, merged = coalesce(draft.rows, every_index, 0)
@@ -198,4 +203,20 @@ def _kernel(draft: _Draft, sizes: Sizes) -> Kernel:
     if across:
         lanes = max(reversed(rows), key=lambda axis: contiguity(axis, accesses, sizes))
         rows = (*(axis for axis in rows if axis != lanes), lanes)
-    return Kernel(rows, passes, tuple(store for columns, store in draft.stores if not columns), across)
+    stores = tuple(store for columns, store in draft.stores if not columns)
+    if passes or not (crossing := _crossing(rows, accesses, sizes)):
+        return Kernel(rows, passes, stores, across)
+    others = (*(axis for axis in rows[:-1] if axis != crossing), crossing)
+    if machine.sweeps_transposes and sizes.typical(ir.extent(others)) >= machine.min_tasks * machine.rows_per_task // 2:
+        return Kernel(others, (Pass(rows[-1:], (), stores),), (), across=True)
+    return Kernel((*others, rows[-1]), (), stores, across=True, transposes=True)
+
+
+def _crossing(rows: Axes, accesses: Sequence[Load | Store], sizes: Sizes) -> Axis | None:
+    """The axis along which a tensor is contiguous if its elements lie a cache line apart along the lanes."""
+    for access in accesses:
+        if len(rows) > 1 and access.index.axes >= set(rows) and sizes.hint(access.index.stride(rows[-1])) >= 16:
+            for axis in rows[:-1]:
+                if access.index.stride(axis) == 1:
+                    return axis
+    return None

@@ -107,6 +107,12 @@ PATTERNS = {
         2,
     ),
     "convolution": ("F.max_pool2d(self.c(x).mul(2).relu(), 1).mean((2, 3))", IMAGE, "self.c = nn.Conv2d(12, 5, 3, 2, 1)", 2),
+    "reduced_twice_then_spread": (
+        "v = F.layer_norm(x.logsumexp(1, keepdim=True), (40,), eps=0.1) + y[:, :1]\nreturn torch.cat((v, v), 1)",
+        Y,
+        "pass",
+        2,
+    ),
     "returns_a_view": ("(x + y).transpose(1, 2)[:, ::2], {'same': x}", Y, "pass", 1),
 }
 QUICK = ("add_layer_norm", "rotary", "cross_entropy", "softmax_of_middle")
@@ -148,3 +154,11 @@ def test_long_reduction_over_few_rows_is_split(name, backend):
     task = make_task(LONG[name][0], {"x": LONG[name][1]}, sizes={"n": [100_003, 50, 200_000]})
     candidate = check(task, backend, {"n": 50}, {"n": 65536}, tolerance=4e-6)
     assert "into 1 kernel" not in candidate.note
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", Backend)
+@pytest.mark.parametrize("rows", [70, 2100])
+def test_operands_that_are_contiguous_along_different_axes(rows, backend):
+    task = make_task("x + y.mT", {"x": "randn(2, m, n)", "y": "randn(2, n, m)"}, sizes={"m": [rows, 1], "n": [75, 1]})
+    check(task, backend, {"m": 1}, {"n": 1})

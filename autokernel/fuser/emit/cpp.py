@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -29,24 +30,27 @@ _ELEMENTS = {
 }
 _FROM_LIBM = frozenset(("pow", "fmod", "atan2", "tan", "asin", "acos", "atan", "sinh", "cosh"))
 _COSTLY = _FROM_LIBM | {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "div"}
+_SMALLEST_STREAM = 2**16  # smaller tensors stay in the cache
 _LONGEST_KEPT_ROW = 2**18  # beyond this a row of floats leaves the second-level cache, and is better computed again
 
 
 def _decode(dtype: torch.dtype, raw: str) -> str:
     if dtype in (torch.float32, torch.int64):
         return raw
-    return f"as<long long>({raw})" if ir.KINDS[dtype] is Kind.INT else f"from_{str(dtype).removeprefix('torch.')}({raw})"
+    return f"to_ints(as<int>({raw}))" if ir.KINDS[dtype] is Kind.INT else f"from_{str(dtype).removeprefix('torch.')}({raw})"
 
 
 def _encode(dtype: torch.dtype, value: str) -> str:
     if dtype in (torch.float32, torch.int64):
         return value
     is_integer = ir.KINDS[dtype] is Kind.INT
-    return f"as<{_ELEMENTS[dtype]}>({value})" if is_integer else f"to_{str(dtype).removeprefix('torch.')}({value})"
+    return f"as<{_ELEMENTS[dtype]}>(({value}).low)" if is_integer else f"to_{str(dtype).removeprefix('torch.')}({value})"
 
 
 def _cost(values: Sequence[Expr]) -> int:
-    return sum(8 if value.name in _COSTLY else 1 for value in values if isinstance(value, Op))
+    """Roughly, in vector instructions."""
+    is_costly = (x.name in _COSTLY or x.args[0].kind is Kind.INT for x in values if isinstance(x, Op))
+    return sum(8 if costly else 1 for costly in is_costly)
 
 
 class CppWriter(Writer):
@@ -71,24 +75,32 @@ class CppWriter(Writer):
     def _by_lane(self, index: Index, name: str) -> tuple[list[Expr], list[str]]:
         """The computed terms that differ from lane to lane, and all that the lanes add to the first one's index."""
         computed = [value for value in index.computed if self.lanes in value.axes]
-        parts = [times(self.variable(value), self.size(dict(index.terms)[value], f"{name}_stride")) for value in computed]
+        factors = [self.size(dict(index.terms)[value], f"{name}_stride") for value in computed]
+        parts = [
+            self.variable(value) + f" * to_ints({factor})" * (factor != "1")
+            for value, factor in zip(computed, factors, strict=True)
+        ]
         step = self._step(index, name)
-        return computed, parts + [times("iota()", step)] * (step != "0")
+        return computed, parts + [f"steps({step})"] * (step != "0")
 
     def leaf(self, value: Const | Scalar | Position | Load) -> Text:
         if isinstance(value, Const | Scalar):
             is_flag = isinstance(value, Const) and value.kind is Kind.BOOL
-            return Text(f"splat({-int(value.value) if is_flag else self._scalar(value).source})")
+            function = "to_ints" if value.kind is Kind.INT else "splat"
+            return Text(f"{function}({-int(value.value) if is_flag else self._scalar(value).source})")
         name = value.buffer.name if isinstance(value, Load) else "index"
         computed, by_lane = self._by_lane(value.index, name)
         if isinstance(value, Position):
-            first = f"splat<long long>({self.offset(value.index, name, computed)})"
+            first = f"to_ints({self.offset(value.index, name, computed)})"
             return Text(f"({' + '.join([first, *by_lane])})" if by_lane else first)
         address, step = self.address(value.buffer, value.index, computed), self._step(value.index, name)
+        is_long = value.buffer.dtype is torch.int64
         if computed:
             raw = f"gather({address}, {' + '.join(by_lane)}, n)"
         elif step == "0":
-            raw = f"splat({self.pointers[value.buffer]}[{self.offset(value.index, name)}])"
+            raw = f"{'to_ints' if is_long else 'splat'}({self.pointers[value.buffer]}[{self.offset(value.index, name)}])"
+        elif is_long:
+            raw = f"load_ints({address}, {step}, n)"
         else:
             raw = f"load({address}, n)" if step == "1" else f"load_strided({address}, {step}, n)"
         return Text(_decode(value.buffer.dtype, raw))
@@ -96,21 +108,21 @@ class CppWriter(Writer):
     def operation(self, value: Op) -> Text:
         name, args = value.name, value.args
         if self.is_infix(value) or name in ("quot", "rounded_sub"):
-            plain = [isinstance(arg, Const | Scalar) and arg.kind is not Kind.BOOL for arg in args]
+            plain = [isinstance(arg, Const | Scalar) and arg.kind is Kind.FLOAT for arg in args]
             left, right = (
                 self._scalar(arg) if isinstance(arg, Const | Scalar) and plain == [k == 0, k == 1] else self.value(arg)
                 for k, arg in enumerate(args)
             )
             if name == "rounded_sub":
                 return self.infix("sub", Text(f"rounded({left.source})"), right)
-            text = self.infix("div" if name == "quot" else name, left, right)
-            return Text(f"as<int>({text.source})") if name in ir.COMPARISONS and args[0].kind is Kind.INT else text
+            return self.infix("div" if name == "quot" else name, left, right)
         if name in ("neg", "not"):
             return Text(f"{'-' if name == 'neg' else '~'}{self.value(args[0]).at_least(UNARY + 1)}", UNARY)
         if name == "convert":
             text = self.value(args[0])
             source = f"-{text.at_least(UNARY + 1)}" if args[0].kind is Kind.BOOL else text.source
-            return Text(f"as<{_ELEMENTS[ir.DTYPES[value.kind]]}>({source})")
+            to_float = "as<float>" if args[0].kind is Kind.BOOL else "to_floats"
+            return Text(f"{'to_ints' if value.kind is Kind.INT else to_float}({source})")
         if value.dtype is not None:
             return Text(_decode(value.dtype, _encode(value.dtype, self.value(args[0]).source)))
         if name in _FROM_LIBM:
@@ -125,7 +137,9 @@ class CppWriter(Writer):
     def _store(self, store: Store) -> None:
         raw = _encode(store.buffer.dtype, self.value(stored(store)).source)
         address, step = self.address(store.buffer, store.index), self._step(store.index, store.buffer.name)
-        if self.lanes is None:
+        if store.buffer.dtype is torch.int64:
+            self.line(f"store_ints({address}, {step}, {raw}, {'n' if self.lanes else 1});")
+        elif self.lanes is None:
             self.line(f"store({address}, {raw}, 1);")
         elif step == "1":
             self.line(f"store_result({address}, {raw}, n);")
@@ -151,8 +165,8 @@ class CppWriter(Writer):
         start = self.value(ir.identity(reduction.name, reduction.kind)).source
         return f"Running<{_VECTORS[reduction.kind]}, {combine[reduction.name]}>", f"{{{start}}}"
 
-    def _computed_in(self, sweep: Pass) -> list[Expr]:
-        parts = ir.walk(sweep.roots, lambda value: not isinstance(value, Reduce))
+    def _computed_in(self, sweep: Pass, reused: Container[Expr] = ()) -> list[Expr]:
+        parts = ir.walk(sweep.roots, lambda value: not isinstance(value, Reduce) and value not in reused)
         return [value for value in parts if value.axes & set(sweep.columns)]
 
     def _worth_keeping(self) -> dict[Expr, int]:
@@ -169,19 +183,30 @@ class CppWriter(Writer):
                 first_seen = dict.fromkeys(self._computed_in(sweep), number) | first_seen
         return kept
 
-    def _prefetch(self, sweep: Pass) -> None:
-        """Memory would idle while a row is worked on in the cache, so one later pass fetches the next row."""
-        kernel = self.kernel
-        later = [each for each in kernel.passes[1:] if each.columns == kernel.passes[0].columns]
-        if not kernel.rows or sweep is not max(later, key=lambda each: _cost(self._computed_in(each)), default=None):
-            return
-        accesses: list[Load | Store] = [*loads(kernel.roots), *kernel.all_stores]
+    def _prefetch(self, accesses: Sequence[Load | Store], ahead: Axis | None) -> None:
+        """Fetch what the next step along `ahead` will touch or, with no such axis, what lies further on."""
+        assert self.lanes is not None
         for access in accesses:
-            index, row = access.index, kernel.rows[-1]
-            if index.stride(sweep.columns[-1]) == 1 and index.stride(row) != 0 and not index.computed:
-                address = f"{self.address(access.buffer, index)} + {self.size(index.stride(row))}"
+            index, buffer = access.index, access.buffer
+            is_stream = index.axes >= set(self.kernel.rows) and self.sizes.typical(buffer.span) >= _SMALLEST_STREAM
+            if is_stream and index.stride(self.lanes) == 1 and not index.computed:
+                distance = self.size(index.stride(ahead)) if ahead else "AHEAD"
                 test, write = ("PREFETCH && !STREAM", 1) if isinstance(access, Store) else ("PREFETCH", 0)
-                self.line(f"if ({test}) __builtin_prefetch({address}, {write}, 2);")
+                self.line(f"if ({test}) __builtin_prefetch({self.address(buffer, index)} + {distance}, {write}, 2);")
+
+    def _prefetch_along(self, sweep: Pass, kept: dict[Expr, int]) -> None:
+        """Memory would idle while a row is worked on in the cache, so the busiest later pass fetches the next row."""
+        kernel = self.kernel
+
+        def work(each: Pass) -> int:
+            reused = {value for value, first in kept.items() if first < kernel.passes.index(each)}
+            return _cost([value for value in self._computed_in(each, reused) if value not in reused])
+
+        alike = [each for each in kernel.passes if each.columns == sweep.columns]
+        if len(alike) == 1 or not kernel.rows or self.sizes.typical(ir.extent(sweep.columns)) > _LONGEST_KEPT_ROW // 2:
+            self._prefetch([*loads(self._computed_in(sweep)), *sweep.stores], None)
+        elif sweep is max(alike[1:], key=work):
+            self._prefetch([*loads(kernel.roots), *kernel.all_stores], kernel.rows[-1])
 
     def _along(self, kept: dict[Expr, int], arrays: dict[Expr, str]) -> None:
         """One row, with the lanes on its columns."""
@@ -191,8 +216,7 @@ class CppWriter(Writer):
             for reduction, name in totals.items():
                 self.line("{0} {2}{1};".format(*self._accumulator(reduction), name))
             earlier = {value for value, first in kept.items() if first < number}
-            reached = ir.walk(sweep.roots, lambda value, stop=earlier: value not in stop and not isinstance(value, Reduce))  # type: ignore[misc]
-            in_arrays = [value for value in reached if value in earlier or kept.get(value) == number]
+            in_arrays = [value for value in self._computed_in(sweep, earlier) if value in earlier or kept.get(value) == number]
             if in_arrays:
                 self.line("slot = 0;")
             *outer, inner = sweep.columns
@@ -201,7 +225,7 @@ class CppWriter(Writer):
                     loops.enter_context(self.block(f"{self._loop(axis)} {{"))
                 self.hoist(sweep.roots if not earlier else (), [inner])
                 loops.enter_context(self._vectors(inner, f"0, {self.size(inner.size)}"))
-                self._prefetch(sweep)
+                self._prefetch_along(sweep, kept)
                 for value in in_arrays:
                     if value in earlier:
                         self.known[value] = f"{arrays[value]}[slot]"
@@ -251,6 +275,7 @@ class CppWriter(Writer):
                 for axis in sweep.columns:
                     loops.enter_context(self.block(f"{self._loop(axis)} {{"))
                 loops.enter_context(self._tile(sweep.roots))
+                self._prefetch([*loads(self._computed_in(sweep)), *sweep.stores], sweep.columns[-1])
                 for reduction, name in totals.items():
                     self.line(f"{name}[v].add({self.value(reduction.body).source});")
                 for store in sweep.stores:
@@ -258,12 +283,15 @@ class CppWriter(Writer):
             self.known.update({reduction: f"{name}[v].by_lane()" for reduction, name in totals.items()})
         if kernel.stores:
             with self._tile([store.value for store in kernel.stores]):
+                if not kernel.passes:
+                    ahead = kernel.rows[-2] if kernel.transposes else None
+                    self._prefetch([*loads(kernel.roots), *kernel.stores], ahead)
                 for store in kernel.stores:
                     self._store(store)
 
     @property
     def _tile_size(self) -> str:
-        return "ROWS" if self.kernel.passes else "TILE"
+        return "ROWS" if self.kernel.passes else "STRIP" if self.kernel.transposes else "TILE"
 
     def _body(self) -> None:
         kernel = self.kernel
@@ -278,6 +306,8 @@ class CppWriter(Writer):
         loops = [self._loop(axis) for axis in kernel.rows]
         if kernel.across:
             loops[-1] = f"for (long long tile = 0; tile < {self.size(kernel.rows[-1].size)}; tile += {self._tile_size})"
+        if kernel.transposes:  # down a narrow strip, so that each line of the crossing tensor is used up while cached
+            loops[-2:] = loops[-1], loops[-2]
         if loops:
             self.line(f"#pragma omp for schedule(static) nowait{f' collapse({len(loops)})' * (len(loops) > 1)}")
         for loop in loops[:-1]:
@@ -291,11 +321,14 @@ class CppWriter(Writer):
 
     def emit(self) -> Emitted:
         kernel = self.kernel
-        if kernel.rows:
-            work = ir.extent(kernel.rows) * max(map(ir.extent, self.column_sets), key=self.sizes.typical, default=1)
-            self.line(f"#pragma omp parallel if ({self.size(work.expand(), 'elements')} >= PARALLEL_FROM)")
         with self.block("{") if kernel.rows else ExitStack():
             self._body()
+        if kernel.rows:
+            work = ir.extent(kernel.rows) * max(map(ir.extent, self.column_sets), key=self.sizes.typical, default=1)
+            # Shared parameters would be read from memory again after every store.
+            own = ", ".join([*self.pointers.values(), *self.scalars.values()])
+            enough = f"{self.size(work.expand(), 'elements')} >= PARALLEL_FROM"
+            self.lines.insert(0, f"  #pragma omp parallel if ({enough}) firstprivate({own})")
         parameters = [
             f"{'const ' * (buffer in kernel.reads)}{_ELEMENTS[buffer.dtype]}* __restrict {name}"
             for buffer, name in self.pointers.items()
@@ -303,7 +336,7 @@ class CppWriter(Writer):
         parameters += [f"{_ELEMENTS[ir.DTYPES[kind]]} {name}" for (_, kind), name in self.scalars.items()]
         function = "\n".join([*wrapped(f'extern "C" void {self.name}(', parameters, ") {"), *self.lines, "}"])
         source = with_helpers(_HELPERS, function)
-        tune = {name: options for name, options in _TUNE.items() if name in source}
+        tune = {name: options for name, options in _TUNE.items() if re.search(rf"\b{name}\b", source)}
         definition = f'{self.name.upper()} = r"""\n{source}\n"""\n'
         definition += f'{self.name} = cpp_kernel({self.name.upper()}, "{self.name}", defines=CONSTANTS)'
         imports = ("from autokernel.runtime import cpp_kernel",)
@@ -313,7 +346,9 @@ class CppWriter(Writer):
 _TUNE = {
     "PARALLEL_FROM": [16384, 4096, 65536, 262144],
     "TILE": [4096, 1024, 16384],
+    "STRIP": [64, 16, 32, 128],
     "ROWS": [256, 64, 1024],
     "PREFETCH": [1, 0],
+    "AHEAD": [1024, 256, 4096],
     "STREAM": [0, 1],
 }

@@ -1,6 +1,6 @@
 // Vector helpers for the C++ emitter, on the vector extensions of GCC and Clang. A kernel gets the sections it uses.
 
-//# W INLINE Floats Mask Ints Vector
+//# W INLINE Floats Mask Vector
 #if defined(__AVX512F__)
 constexpr int W = 16;  // lanes in a vector
 #elif defined(__AVX__)
@@ -8,13 +8,11 @@ constexpr int W = 8;
 #else
 constexpr int W = 4;
 #endif
-#pragma GCC diagnostic ignored "-Wpsabi"
 #define INLINE static inline __attribute__((always_inline))
-template <class T> struct VectorOf { typedef T type __attribute__((vector_size(W * sizeof(T)))); };
-template <class T> using Vector = typename VectorOf<T>::type;
+template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
+template <class T, int N = W> using Vector = typename VectorOf<T, N>::type;
 using Floats = Vector<float>;
 using Mask = Vector<int>;  // all ones where true
-using Ints = Vector<long long>;
 
 //# INF NOT_A_NUMBER
 constexpr float INF = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
@@ -25,9 +23,9 @@ template <class T> INLINE Vector<T> splat(T value) { return value - Vector<T>{};
 //# as
 template <class T, class V> INLINE Vector<T> as(V v) { return __builtin_convertvector(v, Vector<T>); }
 
-//# iota
-INLINE Ints iota() {
-  Ints v;
+//# lane_numbers
+INLINE Mask lane_numbers() {
+  Mask v;
   for (int k = 0; k < W; k++) v[k] = k;
   return v;
 }
@@ -37,7 +35,7 @@ INLINE Ints iota() {
 #define LANES(first) [&](long long first, int n) __attribute__((always_inline))
 template <class Body> INLINE void for_lanes(long long begin, long long end, Body body) {
   for (; begin + W <= end; begin += W) body(begin, W);
-  if (begin < end) body(begin, end - begin);
+  if (begin < end) body(begin, (end - begin) & (W - 1));
 }
 
 //# load
@@ -59,15 +57,15 @@ template <class T> INLINE Vector<T> load(const T* from, int n) {
 
 //# load_strided
 template <class T> INLINE Vector<T> load_strided(const T* from, long long step, int n) {
+#ifndef __clang__
+  if constexpr (sizeof(T) == 4)
+    if (step == 2 && n == W) {  // pairs, as in interleaved rotary embeddings: two loads that end at the last element
+      Mask lanes = lane_numbers();
+      return __builtin_shuffle(load(from, W), load(from + W - 1, W), 2 * lanes - (lanes >= W / 2));
+    }
+#endif
   Vector<T> v{};
   for (int k = 0; k < W; k++) v[k] = from[k < n ? k * step : 0];
-  return v;
-}
-
-//# gather
-template <class T> INLINE Vector<T> gather(const T* from, Ints offsets, int n) {
-  Vector<T> v{};
-  for (int k = 0; k < n; k++) v[k] = from[offsets[k]];
   return v;
 }
 
@@ -119,7 +117,14 @@ INLINE Floats from_bfloat16(Vector<unsigned short> v) {
 //# to_bfloat16
 INLINE Vector<unsigned short> to_bfloat16(Floats v) {  // to nearest, ties to even
   auto bits = (Vector<unsigned>)v;
-  return as<unsigned short>(v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0);
+  bits = v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+#ifdef __AVX512F__
+  Vector<unsigned short> narrow;
+  asm("vpmovdw %1, %0" : "=v"(narrow) : "v"(bits));
+  return narrow;
+#else
+  return as<unsigned short>(bits);
+#endif
 }
 
 //# from_float16
@@ -151,7 +156,15 @@ INLINE Vector<unsigned short> to_float16(Floats v) {  // to nearest, ties to eve
 }
 
 //# from_bool
-INLINE Mask from_bool(Vector<unsigned char> v) { return as<int>(as<short>(v)) != 0; }
+INLINE Mask from_bool(Vector<unsigned char> v) {
+#ifdef __AVX512F__
+  Mask wide;
+  asm("vpmovzxbd %1, %0" : "=v"(wide) : "vm"(v));
+  return wide != 0;
+#else
+  return as<int>(as<short>(v)) != 0;
+#endif
+}
 
 //# to_bool
 INLINE Vector<unsigned char> to_bool(Mask v) { return as<unsigned char>(as<short>(-v)); }
@@ -159,16 +172,25 @@ INLINE Vector<unsigned char> to_bool(Mask v) { return as<unsigned char>(as<short
 //# where
 INLINE Floats where(Mask test, Floats a, Floats b) { return test != 0 ? a : b; }
 INLINE Mask where(Mask test, Mask a, Mask b) { return (test & a) | (~test & b); }
-INLINE Ints where(Mask test, Ints a, Ints b) { return (as<long long>(test) & a) | (~as<long long>(test) & b); }
+
+//# permuted
+template <class V> INLINE V permuted(V v, Mask from) {
+#ifdef __clang__
+  V result;
+  for (int k = 0; k < W; k++) result[k] = v[from[k]];
+  return result;
+#else
+  return __builtin_shuffle(v, from);
+#endif
+}
 
 //# first_lanes
 template <class V> INLINE V first_lanes(V v, int n, V others) {
-  return n == W ? v : where(as<int>(iota()) < n, v, others);
+  return n == W ? v : where(lane_numbers() < n, v, others);
 }
 
 //# abs
 INLINE Floats abs(Floats x) { return (Floats)((Mask)x & 0x7fffffff); }
-INLINE Ints abs(Ints x) { return x < 0 ? -x : x; }
 
 //# copysign
 INLINE Floats copysign(Floats size, Floats sign) { return (Floats)((Mask)abs(size) | ((Mask)sign & ~0x7fffffff)); }
@@ -198,11 +220,9 @@ INLINE Floats at_most(Floats a, Floats b) {  // a < b ? a : b
 
 //# maximum
 INLINE Floats maximum(Floats a, Floats b) { return a != a ? a : at_least(a, b); }
-INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
 
 //# minimum
 INLINE Floats minimum(Floats a, Floats b) { return a != a ? a : at_most(a, b); }
-INLINE Ints minimum(Ints a, Ints b) { return a < b ? a : b; }
 
 //# rounded
 // Keeps the compiler from fusing the arithmetic that made x with what follows.
@@ -221,29 +241,25 @@ INLINE Floats rounded(Floats x) {
 // Combines all lanes, and leaves the result in each.
 template <int STEP = W / 2, class V, class Combine> INLINE V fold(V v, Combine combine) {
   if constexpr (STEP == 0) return v;
-  else {
-#ifdef __clang__
-    V swapped;
-    for (int k = 0; k < W; k++) swapped[k] = v[k ^ STEP];
-#else
-    V swapped = __builtin_shuffle(v, as<decltype(+(v < v)[0])>(iota() ^ STEP));
-#endif
-    return fold<STEP / 2>(combine(v, swapped), combine);
-  }
+  else return fold<STEP / 2>(combine(v, permuted(v, lane_numbers() ^ STEP)), combine);
 }
 
 //# Sum
-// Two chains take turns, to hide the latency of the addition. They move to double often, so long sums stay accurate.
+// Two chains take turns, to hide the latency of the addition. Every 128 steps they move to a compensated total,
+// so the error does not grow with the length.
 struct Sum {
-  Floats even{}, odd{};
-  Vector<double> settled{};
+  Floats even{}, odd{}, settled{}, excess{};
   int room = 128;
   void add(Floats v, int n = W) {
     Floats next = even + first_lanes(v, n, Floats{});
     even = odd, odd = next;
-    if (__builtin_expect(--room == 0, 0)) settled += as<double>(even + odd), even = odd = Floats{}, room = 128;
+    if (__builtin_expect(--room == 0, 0)) {
+      Floats part = even + odd - excess, total = settled + part;
+      excess = total - total == 0.0f ? total - settled - part : Floats{};
+      settled = total, even = odd = Floats{}, room = 128;
+    }
   }
-  Floats by_lane() { return as<float>(settled) + (even + odd); }
+  Floats by_lane() { return settled + (even + odd - excess); }
   Floats whole() { return fold(by_lane(), [](Floats a, Floats b) { return a + b; }); }
 };
 
@@ -257,9 +273,6 @@ template <class V, V (*combine)(V, V)> struct Running {
   V by_lane() { return combine(even, odd); }
   V whole() { return fold(by_lane(), combine); }
 };
-
-//# plus
-INLINE Ints plus(Ints a, Ints b) { return a + b; }
 
 //# multiply
 template <class V> INLINE V multiply(V a, V b) { return a * b; }
@@ -297,52 +310,55 @@ INLINE Floats ceil(Floats x) { return -floor(-x); }
 INLINE Floats trunc(Floats x) { return copysign(floor(abs(x)), x); }
 
 //# Exponential
-// exp(x) = 2^n (1 + rest), with |x - n ln 2| <= ln 2 / 2. The polynomial is a minimax fit, good to 2e-8.
+// exp(x) = 2^n exp(r), with |r| <= ln 2 / 2.
 struct Exponential {
-  Floats n, rest;
-  Exponential(Floats x) {
-    n = x * 1.44269504f + 0x1.8p23f - 0x1.8p23f;
-    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    Floats p = 0.499999982f + r * (0.166665435f + r * (0.0416672004f + r * (0.00836654301f + r * 0.00138825299f)));
-    rest = r + r * r * p;
-  }
-  Floats scaled(Floats v) {  // v 2^n
+  Floats n, r;
+  Exponential(Floats x) : n(x * 1.44269504f + 0x1.8p23f - 0x1.8p23f), r(x - n * 0.693359375f + n * 2.12194440e-4f) {}
+  // v 2^n, or 0 where x is so low that it rounds to 0: masked scores are common, and a real underflow is slow.
+  Floats scaled(Floats v, Floats x) {
 #ifdef __AVX512F__
-    asm("vscalefps %1, %0, %0" : "+v"(v) : "v"(n));
-    return v;
+    auto not_less = __builtin_ia32_cmpps512_mask(x, splat(-104.0f), 5, -1, 4);
+    return __builtin_ia32_scalefps512_mask(v, n, Floats{}, not_less, 4);
 #else
-    Mask whole = as<int>(n), half = whole >> 1;
-    return v * (Floats)((half + 127) << 23) * (Floats)((whole - half + 127) << 23);
+    Mask whole = as<int>(x < -104.0f ? Floats{} : n), half = whole >> 1;
+    return (x < -104.0f ? Floats{} : v) * (Floats)((half + 127) << 23) * (Floats)((whole - half + 127) << 23);
 #endif
   }
 };
 
 //# exp
-INLINE Floats exp(Floats x) {
-  // Masked scores are common and underflow is slow, so what rounds to 0 is never computed.
-  Exponential e(x < -104.0f ? Floats{} : at_most(splat(89.0f), x));
-  return x < -104.0f ? Floats{} : e.scaled(1.0f + e.rest);
+INLINE Floats exp(Floats x) {  // the polynomial is a minimax fit, good to 1e-7
+  Exponential e(at_most(splat(89.0f), x));
+  Floats r = e.r, p = 0.49999148f + r * (0.166676377f + r * (0.0418981318f + r * 0.00829029778f));
+  return e.scaled(1.0f + r * (0.999999706f + r * p), x);
+}
+
+//# scaled_expm1
+// scale (exp(x) - 1) for a moderate x. The polynomial is a minimax fit, good to 2e-8.
+INLINE Floats scaled_expm1(Floats x, float scale) {
+  Exponential e(x);
+  Floats r = e.r, power = e.scaled(splat(scale), Floats{});
+  Floats p = 0.499999982f + r * (0.166665435f + r * (0.0416672004f + r * (0.00836654301f + r * 0.00138825299f)));
+  return power * (r + r * r * p) + (power - scale);
 }
 
 //# expm1
-INLINE Floats expm1(Floats x) {
-  Exponential e(at_least(splat(-20.0f), at_most(splat(89.0f), x)));
-  Floats half = e.scaled(splat(0.5f));  // 2^n itself may overflow when the result does not
-  return 2.0f * (half * e.rest + (half - 0.5f));
+INLINE Floats expm1(Floats x) {  // by halves, since 2^n may overflow when the result does not
+  return 2.0f * scaled_expm1(at_least(splat(-20.0f), at_most(splat(89.0f), x)), 0.5f);
 }
 
 //# tanh
 INLINE Floats tanh(Floats x) {
-  Floats grown = expm1(2.0f * at_most(splat(10.0f), abs(x)));
-  return copysign(grown / (grown + 2.0f), x);
+  Floats grown = scaled_expm1(2.0f * at_least(splat(-10.0f), at_most(splat(10.0f), x)), 1.0f);
+  return grown / (grown + 2.0f);
 }
 
 //# erf
-INLINE Floats erf(Floats x) {  // erfc(a) = exp(-a p(a)); p is a minimax fit on [0, 4], good to 4e-9 of erf
+INLINE Floats erf(Floats x) {  // erfc(a) = exp(-a p(a)); p is a minimax fit on [0, 4], good to 4e-8 of erf
   Floats a = at_most(splat(4.0f), abs(x));
-  Floats p = -0.000160364404f + a * (0.00166699783f + a * (-0.000632821513f + a * (0.000117637171f - a * 9.25582572e-6f)));
-  p = 1.12837917f + a * (0.636619381f + a * (0.102777836f + a * (-0.0191530825f + a * p)));
-  return copysign(expm1(-a * p), x);
+  Floats p = 0.000205848182f + a * (0.0012516541f + a * (-0.000380968828f + a * 4.0703696e-5f));
+  p = 1.12837921f + a * (0.636616491f + a * (0.102814446f + a * (-0.0193218132f + a * p)));
+  return copysign(scaled_expm1(-a * p, 1.0f), x);
 }
 
 //# log
@@ -362,13 +378,17 @@ INLINE Floats log1p(Floats x) {  // the second term gives back what 1 + x rounds
 }
 
 //# sine
-// sin(x + quarters pi / 2). The reduction is in double; the C library takes over where that is too little.
+// sin(x + quarters pi / 2). The reduction needs fused multiply-adds and a moderate x; else the C library takes over.
 INLINE Floats sine(Floats x, int quarters) {
-  if (__builtin_expect(fold(abs(x) > 1e6f, [](Mask a, Mask b) { return a | b; })[0], 0))
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  constexpr float most = 1e5f;
+#else
+  constexpr float most = 0.75f;
+#endif
+  if (__builtin_expect(fold(abs(x) > most, [](Mask a, Mask b) { return a | b; })[0], 0))
     return each_lane([=](float lane) { return quarters ? __builtin_cosf(lane) : __builtin_sinf(lane); }, x);
-  Floats turns = rint(x * 0.636619772f);
-  Vector<double> wide = as<double>(turns);
-  Floats r = as<float>(as<double>(x) - wide * 1.5707963267341256 - wide * 6.077100506506192e-11), q = r * r;
+  Floats turns = x * 0.636619772f + 0x1.8p23f - 0x1.8p23f;
+  Floats r = x - turns * 0x1.921fb6p0f + turns * 0x1.777a5cp-25f + turns * 0x1.ee59dap-50f, q = r * r;
   Floats odd = r + r * q * (-1.0f / 6 + q * (1.0f / 120 + q * (-1.0f / 5040 + q * (1.0f / 362880))));
   Floats even = 1.0f + q * (-0.5f + q * (1.0f / 24 + q * (-1.0f / 720 + q * (1.0f / 40320 - q * (1.0f / 3628800)))));
   Mask quadrant = as<int>(turns) + quarters;
@@ -381,6 +401,79 @@ INLINE Floats sin(Floats x) { return sine(rounded(x), 0); }
 
 //# cos
 INLINE Floats cos(Floats x) { return sine(rounded(x), 1); }
+
+//# Ints to_ints to_floats
+// 64-bit integers as their low and high words. Compilers handle a vector of twice the native size lane by lane.
+struct Ints {
+  Vector<unsigned> low;
+  Mask high;
+  long long operator[](int k) const { return (long long)((unsigned long long)high[k] << 32 | low[k]); }
+  template <class Function> INLINE Ints from(Function lane) {
+    Ints v;
+    for (int k = 0; k < W; k++) {
+      long long value = lane(k);
+      v.low[k] = value, v.high[k] = value >> 32;
+    }
+    return v;
+  }
+};
+INLINE Ints to_ints(long long value) { return {splat((unsigned)value), splat((int)(value >> 32))}; }
+INLINE Ints to_ints(Mask v) { return {(Vector<unsigned>)v, v >> 31}; }
+INLINE Ints to_ints(Floats v) { return Ints::from([=](int k) { return (long long)v[k]; }); }
+INLINE bool fits_int(Ints v) { return !fold(v.high ^ (Mask)v.low >> 31, [](Mask a, Mask b) { return a | b; })[0]; }
+INLINE Floats to_floats(Ints v) {
+  if (__builtin_expect(fits_int(v), 1)) return as<float>((Mask)v.low);
+  Floats result;
+  for (int k = 0; k < W; k++) result[k] = v[k];
+  return result;
+}
+INLINE Ints operator+(Ints a, Ints b) { return {a.low + b.low, a.high + b.high - (a.low + b.low < a.low)}; }
+INLINE Ints operator-(Ints a, Ints b) { return {a.low - b.low, a.high - b.high + (a.low < b.low)}; }
+INLINE Ints operator-(Ints a) { return Ints{} - a; }
+INLINE Ints operator*(Ints a, Ints b) { return Ints::from([=](int k) { return 1ULL * a[k] * b[k]; }); }
+INLINE Ints operator/(Ints a, Ints b) { return Ints::from([=](int k) { return a[k] / b[k]; }); }
+INLINE Ints operator%(Ints a, Ints b) { return Ints::from([=](int k) { return a[k] % b[k]; }); }
+INLINE Ints operator&(Ints a, Ints b) { return {a.low & b.low, a.high & b.high}; }
+INLINE Ints operator|(Ints a, Ints b) { return {a.low | b.low, a.high | b.high}; }
+INLINE Ints operator^(Ints a, Ints b) { return {a.low ^ b.low, a.high ^ b.high}; }
+INLINE Ints operator~(Ints a) { return {~a.low, ~a.high}; }
+INLINE Mask operator==(Ints a, Ints b) { return (a.low == b.low) & (a.high == b.high); }
+INLINE Mask operator!=(Ints a, Ints b) { return ~(a == b); }
+INLINE Mask operator<(Ints a, Ints b) { return (a.high < b.high) | ((a.high == b.high) & (a.low < b.low)); }
+INLINE Mask operator>(Ints a, Ints b) { return b < a; }
+INLINE Mask operator<=(Ints a, Ints b) { return ~(b < a); }
+INLINE Mask operator>=(Ints a, Ints b) { return ~(a < b); }
+INLINE Ints where(Mask test, Ints a, Ints b) { return {test != 0 ? a.low : b.low, test != 0 ? a.high : b.high}; }
+INLINE Ints permuted(Ints v, Mask from) { return {permuted(v.low, from), permuted(v.high, from)}; }
+INLINE Ints maximum(Ints a, Ints b) { return where(a < b, b, a); }
+INLINE Ints minimum(Ints a, Ints b) { return where(a < b, a, b); }
+INLINE Ints abs(Ints x) { return where(x.high < 0, -x, x); }
+
+//# plus
+INLINE Ints plus(Ints a, Ints b) { return a + b; }
+
+//# steps
+INLINE Ints steps(long long step) { return Ints::from([=](int k) { return k * step; }); }
+
+//# load_ints
+INLINE Ints load_ints(const long long* from, long long step, int n) {
+  return {load_strided((const unsigned*)from, 2 * step, n), load_strided((const int*)from + 1, 2 * step, n)};
+}
+
+//# store_ints
+INLINE void store_ints(long long* to, long long step, Ints v, int n) {
+  for (int k = 0; k < n; k++) to[k * step] = v[k];
+}
+
+//# gather
+template <class T> INLINE auto gather(const T* from, Ints offsets, int n) {
+  if constexpr (sizeof(T) == 8) return Ints::from([=](int k) { return k < n ? from[offsets[k]] : 0; });
+  else {
+    Vector<T> v{};
+    for (int k = 0; k < n; k++) v[k] = from[offsets[k]];
+    return v;
+  }
+}
 
 //# from_libm
 #define from_libm(name, ...) each_lane([](auto... lane) { return __builtin_##name(lane...); }, __VA_ARGS__)

@@ -49,7 +49,7 @@ _INFIX = {
     **{"eq": ("==", LOOSE), "ne": ("!=", LOOSE), "and": ("&", LOOSE), "or": ("|", LOOSE), "xor": ("^", LOOSE)},
     **{"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT), "rem": ("%", PRODUCT)},
 }
-GPU = Machine(min_tasks=128, rows_per_task=32, min_columns=4096)
+GPU = Machine(min_tasks=128, rows_per_task=32, min_columns=4096, sweeps_transposes=True)
 _NOUNS = {"sum": "total", "prod": "product", "max": "largest", "peak": "largest", "min": "smallest"}
 _NOUNS |= {"sub": "diff", "rounded_sub": "diff", "mul": "scaled", "div": "ratio", "exp": "grown", "rsqrt": "scale"}
 C_WORDS = """
