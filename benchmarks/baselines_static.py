@@ -18,6 +18,7 @@ from benchmarks.baselines_tasks import DTYPES, LLAMA, MEMORY_BOUND, Problem, com
 # Traffic is counted on one part in SLICES of the tokens and of the multiprocessors, so that each block of a
 # persistent grid has the rows that it has at full size.
 SLICES = 66
+HEADER = "| kernel | backend | dtype | arch | threads | registers | spilled | shared | load bits | tensor | traffic |"
 
 
 def traffic(problem: Problem, dtype: str, target: Target, backend: Backend) -> float:
@@ -52,8 +53,7 @@ def main() -> None:
     parser.add_argument("--kernel", nargs="+", default=list(starters.READERS), choices=list(starters.READERS))
     parser.add_argument("--no-traffic", action="store_true", help="compile only")
     args = parser.parse_args()
-    header = ["kernel", "backend", "dtype", "arch", "threads", "registers", "spilled", "shared", "load bits", "tensor cores", "traffic"]
-    print("|", " | ".join(header), "|\n" + "| --- " * len(header) + "|")
+    print(HEADER, "| --- " * (HEADER.count("|") - 1) + "|", sep="\n")
     problems = [problem for problem in LLAMA if problem.kernel in args.kernel]
     for target, problem in itertools.product(map(resolve_target, args.target), problems):
         for backend, dtype in itertools.product(target.backends, args.dtype):

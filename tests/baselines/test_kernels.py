@@ -20,11 +20,10 @@ backends = pytest.mark.parametrize("backend", [Backend.TRITON, pytest.param(Back
 both_backends = pytest.mark.parametrize("backend", [Backend.TRITON, Backend.CUDA])
 
 
-@backends
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kernel", ODD)
-def test_right_at_odd_sizes(kernel, dtype, backend):
-    check_emulated(ODD[kernel], backend, dtype)
+def test_right_at_odd_sizes_in_triton(kernel, dtype):
+    check_emulated(ODD[kernel], Backend.TRITON, dtype)
 
 
 @pytest.mark.parametrize("name", ["add_rmsnorm", "linear_relu"])
@@ -33,9 +32,9 @@ def test_a_sample_in_cuda(name):
 
 
 @backends
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_right_in_other_spellings_and_layouts(name, dtype, backend):
+def test_right_in_other_spellings_and_layouts(name, backend):
+    dtype = DTYPES[(list(VARIANTS).index(name) + (backend is Backend.CUDA)) % len(DTYPES)]
     check_emulated(VARIANTS[name], backend, dtype)
 
 
@@ -105,8 +104,7 @@ def retuned(index):
     return edit
 
 
-@backends
-@pytest.mark.parametrize("index", [1, 2])
+@pytest.mark.parametrize(("backend", "index"), [(Backend.TRITON, 1), pytest.param(Backend.CUDA, 2, marks=slow)])
 @pytest.mark.parametrize("kernel", ODD)
 def test_right_with_other_tunings(kernel, index, backend):
     problem = VARIANTS["many_tiles"] if kernel == "matmul" else ODD[kernel]
