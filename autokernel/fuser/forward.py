@@ -27,7 +27,10 @@ from autokernel.graphs import ops
 
 # These take the same arguments as their ATen ops, and cost less to call.
 _PUBLIC = {"linear": "torch.nn.functional.linear", "matmul": "torch.matmul", "bmm": "torch.bmm", "mm": "torch.mm"}
-_GLOBALS = "self torch aten math triton tl refuse laid_out device min max len str float getattr height width warps grid block functools libdevice row_tile row_block row_max row_min multiply"
+_RESERVED = """
+    self torch aten math ctypes functools triton tl libdevice min max len str float getattr refuse laid_out row_tile
+    row_block row_max row_min multiply device height width warps grid block fault
+"""
 
 
 def _tuple(items: Any) -> str:
@@ -49,7 +52,7 @@ class Forward:
 
     def __init__(self, trace: Trace, writer: type[Writer], taken: set[str]) -> None:
         self.trace, self.writer = trace, writer
-        self.names = Names([*_GLOBALS.split(), *trace.signature.parameters, *taken])
+        self.names = Names([*_RESERVED.split(), *trace.signature.parameters, *taken])
         self.symbols = Symbols(trace, self.names)
         self.sizes = self.symbols.sizes
         self.variables: dict[fx.Node, str] = {}
@@ -76,7 +79,9 @@ class Forward:
         self.lines.append(f"return {structure!r}")
 
         checks = [*trace.call_conditions, *(self._check(node) for node in trace.sources)]
-        checks += [f"{source} == {python(size)}" for source, size in self._attributes() if source not in self.bound.values()]
+        checks += [
+            f"{source} == {python(size)}" for source, size in self._attributes() if source not in self.bound.values()
+        ]
         relations = [python(self.symbols.formula(guard)) for guard in trace.guards if guard is not sympy.true]
         relations += self.sizes.conditions
         derived = [f"{symbol} = {python(formula)}" for symbol, formula in self.sizes.derived.items()]
@@ -85,7 +90,11 @@ class Forward:
         late = [text for text in relations if self.strides.keys() & set(re.findall(r"\w+", text))]
         checks += [f"({text})" if " or " in text else text for text in dict.fromkeys(relations) if text not in late]
         for text in late:
-            reads = [at for at, line in enumerate(self.lines) if ".stride()" in line and _share_word(line, text, self.strides)]
+            reads = [
+                at
+                for at, line in enumerate(self.lines)
+                if ".stride()" in line and _share_word(line, text, self.strides)
+            ]
             self.lines[reads[-1] + 1 : reads[-1] + 1] = refusal([text])
         uses_device = any("device=device" in line for line in self.lines)
         widest = max(trace.sources, key=lambda node: ops.value(node).ndim)  # a scalar may be on the CPU
@@ -102,7 +111,9 @@ class Forward:
         lines: list[str] = []
         self.bound: dict[Size, str] = {}
         for node, source in self.trace.sources.items():
-            name = self.variables[node] = source if source.isidentifier() else self.names.new(source.replace("self.", ""))
+            name = self.variables[node] = (
+                source if source.isidentifier() else self.names.new(source.replace("self.", ""))
+            )
             if name != source:
                 lines.append(f"{name} = {source}")
             targets = []

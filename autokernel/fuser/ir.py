@@ -113,16 +113,19 @@ class Buffer:
     @property
     def span(self) -> Size:
         """The number of elements from its first to its last."""
-        return sympy.expand(sum(((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)), ONE))
+        return sympy.expand(
+            sum(((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)), ONE)
+        )
+
+
+_alive: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 class _Interned(type):
-    _alive: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-
     def __call__(cls, *fields: Any) -> Any:
         # By its text, 0.0 differs from -0.0, and one NaN equals another.
         key = (cls, *(repr(field) if isinstance(field, float) else field for field in fields))
-        return cls._alive.setdefault(key, super().__call__(*fields))
+        return _alive.setdefault(key, super().__call__(*fields))
 
 
 class Expr(metaclass=_Interned):
@@ -267,13 +270,15 @@ def convert(value: Expr, kind: Kind) -> Expr:
 def narrow(value: Expr, dtype: torch.dtype) -> Expr:
     """The value as it would be after a store to `dtype`."""
     value = convert(value, KINDS[dtype])
-    exact = (isinstance(value, Load) and value.buffer.dtype is dtype) or (isinstance(value, Op) and value.dtype is dtype)
+    exact = (isinstance(value, Load) and value.buffer.dtype is dtype) or (
+        isinstance(value, Op) and value.dtype is dtype
+    )
     return value if exact or dtype in DTYPES.values() else Op(value.kind, "narrow", (value,), dtype)
 
 
 def op(name: str, *args: Expr) -> Expr:
     """Apply a primitive, promoting the operands as torch does."""
-    if name == "where":
+    if name in ("where", "checked"):  # "checked" is a "where" whose condition fails only for a bad call
         kind = max(args[1].kind, args[2].kind)
         if isinstance(args[0], Const):
             return convert(args[1] if args[0].value else args[2], kind)
@@ -288,7 +293,13 @@ def op(name: str, *args: Expr) -> Expr:
         return last
     if name == "div" and isinstance(last, Op) and last.name == "sqrt":  # a root's reciprocal cannot overflow
         return op("mul", first, op("rsqrt", *last.args))
-    if name == "sub" and kind is Kind.FLOAT and isinstance(first, Op) and isinstance(last, Reduce) and last.name != "sum":
+    if (
+        name == "sub"
+        and kind is Kind.FLOAT
+        and isinstance(first, Op)
+        and isinstance(last, Reduce)
+        and last.name != "sum"
+    ):
         name = "rounded_sub"  # a row's largest element minus its maximum must be exactly 0
     return Op(Kind.BOOL if name in COMPARISONS else kind, name, args, None)
 

@@ -87,8 +87,14 @@ Sizing = Callable[[str, int, int], "int | Variable"]  # (source, dimension, size
 def _declared(loaded: LoadedTask, traced: dict[str, int]) -> Sizing:
     """Sizes vary where the task's inputs change as each of its SIZES is moved."""
     spans = loaded.sizes
-    points = [traced, {name: span[0] for name, span in spans.items()}, {name: max(span) for name, span in spans.items()}]
-    points += [traced | {name: size} for name, span in spans.items() for size in {min(span), max(span)} - {traced[name]}]
+    points = [
+        traced,
+        {name: span[0] for name, span in spans.items()},
+        {name: max(span) for name, span in spans.items()},
+    ]
+    points += [
+        traced | {name: size} for name, span in spans.items() for size in {min(span), max(span)} - {traced[name]}
+    ]
     samples = [_tensors(*build_on_meta(loaded, point)) for point in points]
     names = {tuple(point[name] for point in points): name for name in spans}
 

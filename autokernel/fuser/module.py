@@ -6,14 +6,15 @@ import ast
 import inspect
 import json
 import re
+import sys
 import textwrap
 
 from autokernel.errors import CannotLower
 from autokernel.fuser.forward import Forward, refusal
 
 _LONGEST_FORMULA = 40
-_REFUSE = '''def refuse():
-    raise ValueError("This kernel was written for other shapes, strides, dtypes or settings.")'''
+_REFUSE = """def refuse():
+    raise ValueError("This kernel was written for other shapes, strides, dtypes or settings.")"""
 _LAID_OUT = '''def laid_out(x, strides):
     """`x`, copied only if its order in memory is not the one that the kernel reads."""
     if x.stride() == strides or all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides)):
@@ -23,7 +24,11 @@ _OWN_NAMES = frozenset(("TUNE", "CONSTANTS", "refuse", "laid_out", "tl", "ModelN
 
 
 def _mentioned(node: ast.AST) -> set[str]:
-    return {part.id if isinstance(part, ast.Name) else part.attr for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute)}
+    return {
+        part.id if isinstance(part, ast.Name) else part.attr
+        for part in ast.walk(node)
+        if isinstance(part, ast.Name | ast.Attribute)
+    }
 
 
 def _defined(statement: ast.stmt) -> set[str]:
@@ -45,7 +50,11 @@ class Skeleton:
     """What the candidate keeps of the task's file: `Model` without its `forward`, and all that this needs."""
 
     def __init__(self, source: str, signature: inspect.Signature) -> None:
-        body = [statement for statement in ast.parse(source).body if "__main__" not in ast.unparse(getattr(statement, "test", ast.Pass()))]
+        body = [
+            statement
+            for statement in ast.parse(source).body
+            if "__main__" not in ast.unparse(getattr(statement, "test", ast.Pass()))
+        ]
         defining = [statement for statement in body if "Model" in _defined(statement)]
         if len(defining) == 1 and isinstance(defining[0], ast.ClassDef):
             self.model = defining[0]
@@ -59,7 +68,7 @@ class Skeleton:
         bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
         self.parameters = "self, " + str(inspect.Signature(bare))[1:-1]
         self._drop_unused_methods()
-        needed, kept = _mentioned(self.model) | {"*"}, set()
+        needed, kept = _mentioned(self.model) | {"*", "annotations"}, set()
         while new := [each for each in body if each not in kept and _defined(each) & needed]:
             kept.update(new)
             needed = needed.union(*map(_mentioned, new))
@@ -89,21 +98,31 @@ class Skeleton:
         return f"{header}\n" + textwrap.indent("\n\n".join(members.values()), "    ")
 
 
+def _import_order(line: str) -> int:
+    """The standard library first and autokernel last. The sort is stable, so the task's own order stands."""
+    package = line.split()[1].partition(".")[0]
+    return 0 if package == "__future__" else 1 if package in sys.stdlib_module_names else 2 + (package == "autokernel")
+
+
 def assemble(skeleton: Skeleton, forward: Forward, language: str) -> str:
     kernels, formula = forward.kernels, forward.formula
     formula = formula[:_LONGEST_FORMULA] + ["..."] * (len(formula) > _LONGEST_FORMULA)
-    docstring = f'"""Fused in {language}:\n\n' + textwrap.indent("\n".join(formula).replace("\\", "/"), "    ") + '\n"""'
+    docstring = (
+        f'"""Fused in {language}:\n\n' + textwrap.indent("\n".join(formula).replace("\\", "/"), "    ") + '\n"""'
+    )
     model = skeleton.with_forward(forward.lines, forward.trace.settings)
     kept = [(isinstance(each, ast.Import | ast.ImportFrom), ast.unparse(each)) for each in skeleton.statements]
     imports = [*["import math"] * ("math." in model), "import torch", *(text for is_import, text in kept if is_import)]
     imports += [text for kernel in kernels for text in kernel.imports]
     tune = {name: options for kernel in kernels for name, options in kernel.tune.items()}
-    constants = "TUNE = {\n" + "".join(f'    "{name}": {json.dumps(options)},\n' for name, options in tune.items()) + "}"
+    constants = (
+        "TUNE = {\n" + "".join(f'    "{name}": {json.dumps(options)},\n' for name, options in tune.items()) + "}"
+    )
     constants += "\nCONSTANTS = {name: options[0] for name, options in TUNE.items()}"
     if re.search(r"\baten\.", "\n".join(forward.lines)):
         constants += "\naten = torch.ops.aten"
     parts = [
-        "\n\n".join([docstring, "\n".join(dict.fromkeys(imports)), constants]),
+        "\n\n".join([docstring, "\n".join(sorted(dict.fromkeys(imports), key=_import_order)), constants]),
         *{name: text for kernel in kernels for name, text in kernel.shared.items()}.values(),
         *(kernel.definition for kernel in kernels),
         _REFUSE,

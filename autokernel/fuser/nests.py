@@ -62,6 +62,10 @@ def reductions_in(roots: Iterable[Expr]) -> list[Reduce]:
     return [value for value in ir.walk(roots) if isinstance(value, Reduce)]
 
 
+def _outermost(roots: Iterable[Expr]) -> list[Reduce]:
+    return [value for value in ir.walk(roots, lambda value: not isinstance(value, Reduce)) if isinstance(value, Reduce)]
+
+
 def by_stride(axes: Iterable[Axis], accesses: Sequence[Load | Store], sizes: Sizes) -> list[Axis]:
     """The axes from outermost to innermost, as the largest access that has each lays them out."""
     ranked = sorted(accesses, key=lambda access: -sizes.hint(ir.extent(access.index.axes)))
@@ -89,7 +93,9 @@ def runs_across(rows: Iterable[Axis], columns: Iterable[Axis], accesses: Sequenc
     return across > along
 
 
-def coalesce(axes: Sequence[Axis], indices: Sequence[Index], first_id: int) -> tuple[tuple[Axis, ...], dict[Axis, Index]]:
+def coalesce(
+    axes: Sequence[Axis], indices: Sequence[Index], first_id: int
+) -> tuple[tuple[Axis, ...], dict[Axis, Index]]:
     """Merge neighbouring axes that every index treats as one. Gives the new axes, and the old in terms of them."""
     runs: list[list[Axis]] = []
     for axis in axes:
@@ -98,7 +104,9 @@ def coalesce(axes: Sequence[Axis], indices: Sequence[Index], first_id: int) -> t
         else:
             runs.append([axis])
     merged = tuple(Axis(first_id + number, ir.extent(run)) for number, run in enumerate(runs))
-    return merged, dict.fromkeys(axes, Index()) | {run[-1]: Index.of(new) for run, new in zip(runs, merged, strict=True)}
+    return merged, dict.fromkeys(axes, Index()) | {
+        run[-1]: Index.of(new) for run, new in zip(runs, merged, strict=True)
+    }
 
 
 def indices(roots: Iterable[Expr]) -> list[Index]:
@@ -127,8 +135,7 @@ class Settler:
     def settle(self, nest: Nest, *, may_split: bool = True) -> None:
         """Append the nest, after those that it needs, once all its reductions depend on the same axes."""
         while reductions := nest.reductions:
-            outermost = ir.walk(nest.roots, lambda value: not isinstance(value, Reduce))
-            options = [value.axes for value in outermost if isinstance(value, Reduce)]
+            options = [value.axes for value in _outermost(nest.roots)]
             rows = max(options, key=lambda axes: self.sizes.hint(ir.extent(axes)))
             if strays := [value for value in reductions if value.axes != rows]:
                 nest = self._hoist(nest, strays[-1].axes, may_split)
@@ -145,7 +152,7 @@ class Settler:
         """Move the reductions that depend on just `axes`, with all that follows from them alone, to temporaries."""
 
         def belongs(value: Expr) -> bool:
-            return value.axes == axes and any(part.axes == axes for part in reductions_in([value]))
+            return value.axes == axes and {part.axes for part in _outermost([value])} == {axes}
 
         found = [value for value in ir.walk(nest.roots, lambda value: not belongs(value)) if belongs(value)]
         return nest.replace(self._store(found, axes, may_split))
@@ -160,14 +167,16 @@ class Settler:
         ordered = tuple(by_stride(axes, loads(values), self.sizes))
         shape = tuple(axis.size for axis in ordered)
         index = ir.offset(map(Index.of, ordered), ir.dense_strides(shape))
-        stores = []
-        for value in values:
-            if value not in self.temporaries:
-                buffer = Buffer(self.names.new("partial"), ir.DTYPES[value.kind], shape, ir.dense_strides(shape))
-                self.temporaries[value] = Load(buffer, index)
-                stores.append(Store(buffer, index, value))
+        stores = tuple(
+            Store(
+                Buffer(self.names.new("partial"), ir.DTYPES[value.kind], shape, ir.dense_strides(shape)), index, value
+            )
+            for value in values
+            if value not in self.temporaries
+        )
         if stores:
-            self.settle(Nest(ordered, tuple(stores)), may_split=may_split)
+            self.settle(Nest(ordered, stores), may_split=may_split)
+            self.temporaries |= {store.value: Load(store.buffer, index) for store in stores}
         return {value: self.temporaries[value] for value in values}
 
     def _chunk(self, rows: frozenset[Axis], columns: Iterable[Axis], accesses: Sequence[Load | Store]) -> int:

@@ -130,7 +130,9 @@ def partition(graph: fx.Graph, symbols: Symbols) -> list[fx.Node | Region]:
             stored |= fused.intersection(node.all_input_nodes)
             in_torch |= {source for source in node.all_input_nodes if source in stage and source not in fused}
     if not stored:
-        reasons = [f"{node.target} is left to torch: {reason}." for node, reason in obstacles.items() if ops.op_name(node)]
+        reasons = [
+            f"{node.target} is left to torch: {reason}." for node, reason in obstacles.items() if ops.op_name(node)
+        ]
         raise CannotLower(" ".join(["Nothing in it can be fused.", *list(dict.fromkeys(reasons))[:3]]))
 
     steps: list[fx.Node | Region] = []

@@ -32,6 +32,9 @@ def python(size: Size) -> str:
 
 
 def _grouped(size: Size, needed: bool) -> str:
+    if isinstance(size, sympy.Add) and (number := size.as_coeff_Add()[0]):
+        text = f"{_grouped(size - number, False)} {'-' if number < 0 else '+'} {abs(number)}"
+        return f"({text})" if needed else text
     text = str(PythonPrinter().doprint(size)).replace("**", "^").replace("*", " * ").replace("^", " ** ")
     return f"({text})" if needed else text
 

@@ -207,7 +207,11 @@ class _Tracer:
         return Trace(
             module.graph,
             {node: source for node, source in placeholders.items() if node.users},
-            {source: ops.value(node) for node, source in placeholders.items() if ops.tensors_of(node) and not node.users},
+            {
+                source: ops.value(node)
+                for node, source in placeholders.items()
+                if ops.tensors_of(node) and not node.users
+            },
             call.signature,
             specs[-1],
             self.variables,

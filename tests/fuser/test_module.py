@@ -98,7 +98,7 @@ def test_sizes_at_which_the_task_does_other_work_are_refused(body, shape):
 def test_other_layouts_give_right_values_or_are_refused():
     task = make_task("x + y + z", {"x": "randn(6, 8)", "y": "randn(8, 6).T", "z": "randn(6, 20)[:, :8]"})
     model, new = build(task, propose(task).source)
-    x, y, z = load_task(task).inputs().args
+    x, y, _ = load_task(task).inputs().args
     torch.testing.assert_close(new(y, x, x), model(y, x, x))
     with pytest.raises(ValueError):
         new(x, y, y)
@@ -120,10 +120,17 @@ def test_sizes_that_follow_from_others(body):
     check(task, Backend.CPP, resize(task, {"a": 1, "b": 10, "c": 38}))
 
 
-def test_label_outside_the_classes_reads_nothing_and_gives_nan():
+@pytest.mark.parametrize("backend", Backend)
+def test_label_outside_the_classes_raises_on_the_cpu_and_gives_nan_on_a_gpu(backend):
     task = make_task("F.cross_entropy(x, y, reduction='none')", {"x": "randn(4, 9)", "y": "randint(9, (4,))"})
-    losses = build(task, propose(task).source)[1](torch.randn(4, 9), torch.tensor([2, 9, -(2**40), -100]))
-    assert losses.isnan().tolist() == [False, True, True, False]
+    source, inputs = propose(task, backend).source, (torch.randn(4, 9), torch.tensor([2, 9, -(2**40), -100]))
+    with running(backend):
+        _, new = build(task, source)
+        if backend is Backend.CPP:
+            with pytest.raises(IndexError):
+                new(*inputs)
+        else:
+            assert new(*inputs).isnan().tolist() == [False, True, True, False]
 
 
 @pytest.mark.slow
@@ -133,7 +140,9 @@ def test_every_tunable_value_gives_right_results(backend):
     source = propose(task, backend).source
     for choice in (1, -1):
         with running(backend):
-            assert_matches(*build(task, source.replace("options[0]", f"options[{choice}]")), load_task(task).inputs().args)
+            assert_matches(
+                *build(task, source.replace("options[0]", f"options[{choice}]")), load_task(task).inputs().args
+            )
 
 
 @pytest.mark.parametrize(

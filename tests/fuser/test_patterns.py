@@ -106,12 +106,25 @@ PATTERNS = {
         "self.gate, self.up, self.down = nn.Linear(40, 24), nn.Linear(40, 24), nn.Linear(24, 40)",
         2,
     ),
-    "convolution": ("F.max_pool2d(self.c(x).mul(2).relu(), 1).mean((2, 3))", IMAGE, "self.c = nn.Conv2d(12, 5, 3, 2, 1)", 2),
+    "convolution": (
+        "F.max_pool2d(self.c(x).mul(2).relu(), 1).mean((2, 3))",
+        IMAGE,
+        "self.c = nn.Conv2d(12, 5, 3, 2, 1)",
+        2,
+    ),
     "reduced_twice_then_spread": (
         "v = F.layer_norm(x.logsumexp(1, keepdim=True), (40,), eps=0.1) + y[:, :1]\nreturn torch.cat((v, v), 1)",
         Y,
         "pass",
         2,
+    ),
+    "reduction_of_reductions": ("x.mean((0, 2)).log_softmax(0)", X, "pass", 3),
+    "whole_mean_and_rows": ("v = x + x.mean()\nreturn v, v.amax(-1)", X, "pass", 2),
+    "selected_rows": (
+        "x.index_select(2, i).movedim(0, -1) * torch.outer(i, i[:1])",
+        X | {"i": "randint(40, (6,))"},
+        "pass",
+        1,
     ),
     "returns_a_view": ("(x + y).transpose(1, 2)[:, ::2], {'same': x}", Y, "pass", 1),
 }

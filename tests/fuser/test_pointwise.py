@@ -38,7 +38,9 @@ GROUPS = {
 
 
 @pytest.mark.parametrize("backend", Backend)
-@pytest.mark.parametrize("group", [pytest.param(x, marks=() if x == "activations" else pytest.mark.slow) for x in GROUPS])
+@pytest.mark.parametrize(
+    "group", [pytest.param(x, marks=() if x == "activations" else pytest.mark.slow) for x in GROUPS]
+)
 def test_floats_match_torch_on_special_values(group, backend):
     task = make_task(f"({' '.join(GROUPS[group].split())})", FLOATS, top=SPECIAL, sizes={})
     check(task, backend, tolerance=3e-6, scaled=False)
@@ -50,9 +52,14 @@ def test_integers_wrap_and_divide_as_in_torch(backend):
     body = """(
         x + y, x * 3 - y, x // 3, x // -3, x % 7, x % -7, x.fmod(5), x & y, x | 5, ~x, x.abs(), x.sign(), x.maximum(y),
         x > y, x / 4, x * 0.5, x.to(torch.int8) * 3, x.to(torch.uint8) + 200 > 100, x.to(torch.int16), x.int() + 1,
-        x.where(x > 0, 4), x + torch.arange(3, 25, 2, device=x.device), z * z, z + x, x.sum(1), (x > y).sum(1), x.amax(1)
+        x.where(x > 0, 4), x + torch.arange(3, 25, 2, device=x.device), z * z, z + x, x.sum(1), (x > y).sum(1),
+        x.amax(1)
     )"""
-    inputs = {"x": "WHOLE[:, None].repeat(1, 11)", "y": "WHOLE.clone()", "z": "WHOLE[:, None].repeat(1, 11).to(torch.uint8)"}
+    inputs = {
+        "x": "WHOLE[:, None].repeat(1, 11)",
+        "y": "WHOLE.clone()",
+        "z": "WHOLE[:, None].repeat(1, 11).to(torch.uint8)",
+    }
     check(make_task(" ".join(body.split()), inputs, top=SPECIAL, sizes={}), backend)
 
 
@@ -67,4 +74,8 @@ ROWS[6] *= 1e12
 """
     calls = ("amax", "amin", "sum", "logsumexp", "softmax", "log_softmax", "argmax")
     body = ", ".join([*(f"x.{call}({dim})" for call in calls), f"(x * 0.3).softmax({dim})"])
-    check(make_task(body, {"x": "ROWS.clone()" if dim else "ROWS.T.contiguous()"}, top=rows, sizes={}), backend, scaled=False)
+    check(
+        make_task(body, {"x": "ROWS.clone()" if dim else "ROWS.T.contiguous()"}, top=rows, sizes={}),
+        backend,
+        scaled=False,
+    )

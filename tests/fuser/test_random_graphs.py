@@ -71,7 +71,9 @@ def random_task(seed):
         names = list(scopes[0])
         a = names[-1] if chance.random() < 0.7 else chance.choice(names)
         d, e = (chance.randrange(scopes[0][a].ndim) for _ in range(2))
-        text = chance.choice(chance.choice([UNARY, BINARY, REDUCTIONS, VIEWS])).format(a=a, b=chance.choice(names), d=d, e=e)
+        text = chance.choice(chance.choice([UNARY, BINARY, REDUCTIONS, VIEWS])).format(
+            a=a, b=chance.choice(names), d=d, e=e
+        )
         try:
             results = [eval(text, {"torch": torch, "F": F}, scope) for scope in scopes]
         except (RuntimeError, IndexError):

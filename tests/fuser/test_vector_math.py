@@ -5,6 +5,7 @@ import platform
 import pytest
 import torch
 
+from autokernel.fuser.emit.cpp_values import HELPERS
 from autokernel.fuser.emit.helpers import with_helpers
 from autokernel.runtime import cpp_kernel
 
@@ -30,7 +31,7 @@ def test_functions_are_within_a_few_ulps(flags):
     edges = torch.tensor([0.0, -1.0, 88.72, 88.73, -87.4, -103.9, 65504, 65520, 6e-8, 2.5, torch.inf, -torch.inf])
     x = torch.cat([torch.linspace(-110, 110, 40_001), torch.randn(40_000, generator=generator), any_bits, edges])
     out = torch.empty(len(calls), len(x))
-    cpp_kernel(with_helpers("cpp_helpers.h", function), "run", flags=flags)(x, out, len(x))
+    cpp_kernel(with_helpers(HELPERS, function), "run", flags=flags)(x, out, len(x))
     for got, (name, ulps) in zip(out, ULPS.items(), strict=False):
         exact = getattr(torch, name)(x.double()).float()
         limits = {"rtol": ulps * 2**-23, "atol": 3e-45, "equal_nan": True}
@@ -40,6 +41,6 @@ def test_functions_are_within_a_few_ulps(flags):
 
 
 def test_a_kernel_carries_only_the_helpers_that_it_uses():
-    source = with_helpers("cpp_helpers.h", "Floats f(Floats x) { return tanh(x); }")
+    source = with_helpers(HELPERS, "Floats f(Floats x) { return tanh(x); }")
     assert "struct Exponential" in source
     assert "Floats log(" not in source

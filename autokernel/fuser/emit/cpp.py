@@ -1,4 +1,4 @@
-"""C++ for the CPU. Every value is a vector; one that is the same in all lanes, such as a row's mean, is repeated."""
+"""C++ for the CPU: rows are shared among torch's OpenMP threads, and each pass is a loop over vectors."""
 
 from __future__ import annotations
 
@@ -6,45 +6,26 @@ import re
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import torch
-
 from autokernel.fuser import ir
-from autokernel.fuser.emit.helpers import defined_in, with_helpers
-from autokernel.fuser.emit.writer import C_WORDS, UNARY, Emitted, Text, Writer, c_literal, stored, times, wrapped
-from autokernel.fuser.ir import Axis, Const, Expr, Index, Kind, Load, Op, Position, Reduce, Scalar, Store
+from autokernel.fuser.emit.cpp_values import ELEMENTS, FROM_LIBM, HELPERS, VECTORS, CppValues
+from autokernel.fuser.emit.helpers import with_helpers
+from autokernel.fuser.emit.writer import Emitted, times, wrapped
+from autokernel.fuser.ir import Axis, Expr, Kind, Load, Op, Reduce, Store
 from autokernel.fuser.nests import Machine, loads
 from autokernel.fuser.schedule import Pass
 
-_HELPERS = "cpp_helpers.h"
-_VECTORS = {Kind.BOOL: "Mask", Kind.INT: "Ints", Kind.FLOAT: "Floats"}
-_ELEMENTS = {
-    torch.float32: "float",
-    torch.float16: "unsigned short",
-    torch.bfloat16: "unsigned short",
-    torch.bool: "unsigned char",
-    torch.uint8: "unsigned char",
-    torch.int8: "signed char",
-    torch.int16: "short",
-    torch.int32: "int",
-    torch.int64: "long long",
-}
-_FROM_LIBM = frozenset(("pow", "fmod", "atan2", "tan", "asin", "acos", "atan", "sinh", "cosh"))
-_COSTLY = _FROM_LIBM | {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "div"}
+_COSTLY = FROM_LIBM | {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "div"}
 _SMALLEST_STREAM = 2**16  # smaller tensors stay in the cache
 _LONGEST_KEPT_ROW = 2**18  # beyond this a row of floats leaves the second-level cache, and is better computed again
-
-
-def _decode(dtype: torch.dtype, raw: str) -> str:
-    if dtype in (torch.float32, torch.int64):
-        return raw
-    return f"to_ints(as<int>({raw}))" if ir.KINDS[dtype] is Kind.INT else f"from_{str(dtype).removeprefix('torch.')}({raw})"
-
-
-def _encode(dtype: torch.dtype, value: str) -> str:
-    if dtype in (torch.float32, torch.int64):
-        return value
-    is_integer = ir.KINDS[dtype] is Kind.INT
-    return f"as<{_ELEMENTS[dtype]}>(({value}).low)" if is_integer else f"to_{str(dtype).removeprefix('torch.')}({value})"
+_TUNE = {
+    "PARALLEL_FROM": [16384, 4096, 65536, 262144],
+    "TILE": [4096, 1024, 16384],
+    "STRIP": [64, 16, 32, 128],
+    "ROWS": [256, 64, 1024],
+    "PREFETCH": [1, 0],
+    "AHEAD": [1024, 256, 4096],
+    "STREAM": [0, 1],
+}
 
 
 def _cost(values: Sequence[Expr]) -> int:
@@ -53,98 +34,8 @@ def _cost(values: Sequence[Expr]) -> int:
     return sum(8 if costly else 1 for costly in is_costly)
 
 
-class CppWriter(Writer):
+class CppWriter(CppValues):
     machine = Machine(min_tasks=4, rows_per_task=256, min_columns=8192)
-    reserved = (*C_WORDS, *defined_in(_HELPERS), "n", "v", "tile", "end", "slot")
-    lanes: Axis | None = None  # the axis along which the lanes of the current loop run
-
-    def declare(self, name: str, kind: Kind, source: str) -> None:
-        self.line(f"{_VECTORS[kind]} {name} = {source};")
-
-    def computed_index(self, value: Expr) -> str:
-        return f"{self.variable(value)}[0]"
-
-    def _scalar(self, value: Const | Scalar) -> Text:
-        if isinstance(value, Scalar):
-            return Text(self.size(value.value, "count", value.kind))
-        return Text(literal := c_literal(value), UNARY if literal.startswith("-") else UNARY + 1)
-
-    def _step(self, index: Index, name: str) -> str:
-        return self.size(index.stride(self.lanes), f"{name}_stride") if self.lanes else "0"
-
-    def _by_lane(self, index: Index, name: str) -> tuple[list[Expr], list[str]]:
-        """The computed terms that differ from lane to lane, and all that the lanes add to the first one's index."""
-        computed = [value for value in index.computed if self.lanes in value.axes]
-        factors = [self.size(dict(index.terms)[value], f"{name}_stride") for value in computed]
-        parts = [
-            self.variable(value) + f" * to_ints({factor})" * (factor != "1")
-            for value, factor in zip(computed, factors, strict=True)
-        ]
-        step = self._step(index, name)
-        return computed, parts + [f"steps({step})"] * (step != "0")
-
-    def leaf(self, value: Const | Scalar | Position | Load) -> Text:
-        if isinstance(value, Const | Scalar):
-            is_flag = isinstance(value, Const) and value.kind is Kind.BOOL
-            function = "to_ints" if value.kind is Kind.INT else "splat"
-            return Text(f"{function}({-int(value.value) if is_flag else self._scalar(value).source})")
-        name = value.buffer.name if isinstance(value, Load) else "index"
-        computed, by_lane = self._by_lane(value.index, name)
-        if isinstance(value, Position):
-            first = f"to_ints({self.offset(value.index, name, computed)})"
-            return Text(f"({' + '.join([first, *by_lane])})" if by_lane else first)
-        address, step = self.address(value.buffer, value.index, computed), self._step(value.index, name)
-        is_long = value.buffer.dtype is torch.int64
-        if computed:
-            raw = f"gather({address}, {' + '.join(by_lane)}, n)"
-        elif step == "0":
-            raw = f"{'to_ints' if is_long else 'splat'}({self.pointers[value.buffer]}[{self.offset(value.index, name)}])"
-        elif is_long:
-            raw = f"load_ints({address}, {step}, n)"
-        else:
-            raw = f"load({address}, n)" if step == "1" else f"load_strided({address}, {step}, n)"
-        return Text(_decode(value.buffer.dtype, raw))
-
-    def operation(self, value: Op) -> Text:
-        name, args = value.name, value.args
-        if self.is_infix(value) or name in ("quot", "rounded_sub"):
-            plain = [isinstance(arg, Const | Scalar) and arg.kind is Kind.FLOAT for arg in args]
-            left, right = (
-                self._scalar(arg) if isinstance(arg, Const | Scalar) and plain == [k == 0, k == 1] else self.value(arg)
-                for k, arg in enumerate(args)
-            )
-            if name == "rounded_sub":
-                return self.infix("sub", Text(f"rounded({left.source})"), right)
-            return self.infix("div" if name == "quot" else name, left, right)
-        if name in ("neg", "not"):
-            return Text(f"{'-' if name == 'neg' else '~'}{self.value(args[0]).at_least(UNARY + 1)}", UNARY)
-        if name == "convert":
-            text = self.value(args[0])
-            source = f"-{text.at_least(UNARY + 1)}" if args[0].kind is Kind.BOOL else text.source
-            to_float = "as<float>" if args[0].kind is Kind.BOOL else "to_floats"
-            return Text(f"{'to_ints' if value.kind is Kind.INT else to_float}({source})")
-        if value.dtype is not None:
-            return Text(_decode(value.dtype, _encode(value.dtype, self.value(args[0]).source)))
-        if name in _FROM_LIBM:
-            return Text(f"from_libm({name}f, {', '.join(self.value(arg).source for arg in args)})")
-        if name in ("max", "min"):
-            bound = args[1]
-            if value.kind is Kind.FLOAT and isinstance(bound, Const) and bound.value == bound.value:
-                return self.call("at_least" if name == "max" else "at_most", args[::-1])
-            return self.call(f"{name}imum", args)
-        return self.call(name, args)
-
-    def _store(self, store: Store) -> None:
-        raw = _encode(store.buffer.dtype, self.value(stored(store)).source)
-        address, step = self.address(store.buffer, store.index), self._step(store.index, store.buffer.name)
-        if store.buffer.dtype is torch.int64:
-            self.line(f"store_ints({address}, {step}, {raw}, {'n' if self.lanes else 1});")
-        elif self.lanes is None:
-            self.line(f"store({address}, {raw}, 1);")
-        elif step == "1":
-            self.line(f"store_result({address}, {raw}, n);")
-        else:
-            self.line(f"store_strided({address}, {step}, {raw}, n);")
 
     def _loop(self, axis: Axis) -> str:
         name = self.axis_names[axis]
@@ -163,7 +54,7 @@ class CppWriter(Writer):
             return "Sum", "{}"
         combine = {"sum": "plus", "prod": "multiply", "max": "maximum", "min": "minimum", "peak": "at_least"}
         start = self.value(ir.identity(reduction.name, reduction.kind)).source
-        return f"Running<{_VECTORS[reduction.kind]}, {combine[reduction.name]}>", f"{{{start}}}"
+        return f"Running<{VECTORS[reduction.kind]}, {combine[reduction.name]}>", f"{{{start}}}"
 
     def _computed_in(self, sweep: Pass, reused: Container[Expr] = ()) -> list[Expr]:
         parts = ir.walk(sweep.roots, lambda value: not isinstance(value, Reduce) and value not in reused)
@@ -175,8 +66,7 @@ class CppWriter(Writer):
         first_seen: dict[Expr, int] = {}
         for number, sweep in enumerate(self.kernel.passes):
             if self.sizes.typical(ir.extent(sweep.columns)) <= _LONGEST_KEPT_ROW:
-                reached = ir.walk(sweep.roots, lambda value: value not in first_seen and not isinstance(value, Reduce))
-                for value in reached:
+                for value in self._computed_in(sweep, first_seen):
                     inside = ir.walk([value], lambda part: part not in kept and not isinstance(part, Reduce))
                     if value in first_seen and _cost([part for part in inside if part in first_seen]) >= 8:
                         kept[value] = first_seen[value]
@@ -216,7 +106,9 @@ class CppWriter(Writer):
             for reduction, name in totals.items():
                 self.line("{0} {2}{1};".format(*self._accumulator(reduction), name))
             earlier = {value for value, first in kept.items() if first < number}
-            in_arrays = [value for value in self._computed_in(sweep, earlier) if value in earlier or kept.get(value) == number]
+            in_arrays = [
+                value for value in self._computed_in(sweep, earlier) if value in earlier or kept.get(value) == number
+            ]
             if in_arrays:
                 self.line("slot = 0;")
             *outer, inner = sweep.columns
@@ -234,14 +126,14 @@ class CppWriter(Writer):
                 for reduction, name in totals.items():
                     self.line(f"{name}.add({self.value(reduction.body).source}, n);")
                 for store in sweep.stores:
-                    self._store(store)
+                    self.store(store)
                 if in_arrays:
                     self.line("slot++;")
             for reduction, name in totals.items():
                 self.known[reduction] = self.name_for(reduction)
                 self.declare(self.known[reduction], reduction.kind, f"{name}.whole()")
         for store in self.kernel.stores:
-            self._store(store)
+            self.store(store)
 
     @contextmanager
     def _tile(self, roots: Sequence[Expr]) -> Iterator[None]:
@@ -262,7 +154,7 @@ class CppWriter(Writer):
             per_row = [value for value in self.invariants(sweep.roots, sweep.columns) if lanes in value.axes]
             arrays = {value: self.name_for(value) for value in per_row}
             for value, name in arrays.items():
-                self.line(f"{_VECTORS[value.kind]} {name}[ROWS / W];")
+                self.line(f"{VECTORS[value.kind]} {name}[ROWS / W];")
             for reduction, name in totals.items():
                 self.line(f"{self._accumulator(reduction)[0]} {name}[ROWS / W];")
             with self._tile(per_row):
@@ -279,7 +171,7 @@ class CppWriter(Writer):
                 for reduction, name in totals.items():
                     self.line(f"{name}[v].add({self.value(reduction.body).source});")
                 for store in sweep.stores:
-                    self._store(store)
+                    self.store(store)
             self.known.update({reduction: f"{name}[v].by_lane()" for reduction, name in totals.items()})
         if kernel.stores:
             with self._tile([store.value for store in kernel.stores]):
@@ -287,7 +179,7 @@ class CppWriter(Writer):
                     ahead = kernel.rows[-2] if kernel.transposes else None
                     self._prefetch([*loads(kernel.roots), *kernel.stores], ahead)
                 for store in kernel.stores:
-                    self._store(store)
+                    self.store(store)
 
     @property
     def _tile_size(self) -> str:
@@ -300,7 +192,7 @@ class CppWriter(Writer):
         for value, name in arrays.items():
             *outer, inner = kernel.passes[kept[value]].columns
             length = times(self.size(ir.extent(outer)), f"({self.size(inner.size)} / W + 1)")
-            self.line(f"auto {name} = new {_VECTORS[value.kind]}[{length}];")
+            self.line(f"auto {name} = new {VECTORS[value.kind]}[{length}];")
         if arrays:
             self.line("long long slot;")
         loops = [self._loop(axis) for axis in kernel.rows]
@@ -330,25 +222,20 @@ class CppWriter(Writer):
             enough = f"{self.size(work.expand(), 'elements')} >= PARALLEL_FROM"
             self.lines.insert(0, f"  #pragma omp parallel if ({enough}) firstprivate({own})")
         parameters = [
-            f"{'const ' * (buffer in kernel.reads)}{_ELEMENTS[buffer.dtype]}* __restrict {name}"
+            f"{'const ' * (buffer in kernel.reads)}{ELEMENTS[buffer.dtype]}* __restrict {name}"
             for buffer, name in self.pointers.items()
         ]
-        parameters += [f"{_ELEMENTS[ir.DTYPES[kind]]} {name}" for (_, kind), name in self.scalars.items()]
+        parameters += [f"{ELEMENTS[ir.DTYPES[kind]]} {name}" for (_, kind), name in self.scalars.items()]
+        launch = wrapped(f"{self.name}(", self.arguments(), ")")
+        imports = ["from autokernel.runtime import cpp_kernel"]
+        if any(isinstance(value, Op) and value.name == "checked" for value in ir.walk(kernel.roots)):
+            parameters.append("int* fault")
+            call = wrapped(f"{self.name}(", [*self.arguments(), "ctypes.addressof(fault)"], ")")
+            launch = ["fault = ctypes.c_int(0)", *call, "if fault.value:", '    raise IndexError("index out of range")']
+            imports.append("import ctypes")
         function = "\n".join([*wrapped(f'extern "C" void {self.name}(', parameters, ") {"), *self.lines, "}"])
-        source = with_helpers(_HELPERS, function)
+        source = with_helpers(HELPERS, function)
         tune = {name: options for name, options in _TUNE.items() if re.search(rf"\b{name}\b", source)}
         definition = f'{self.name.upper()} = r"""\n{source}\n"""\n'
         definition += f'{self.name} = cpp_kernel({self.name.upper()}, "{self.name}", defines=CONSTANTS)'
-        imports = ("from autokernel.runtime import cpp_kernel",)
-        return Emitted(definition, wrapped(f"{self.name}(", self.arguments(), ")"), tune, imports)
-
-
-_TUNE = {
-    "PARALLEL_FROM": [16384, 4096, 65536, 262144],
-    "TILE": [4096, 1024, 16384],
-    "STRIP": [64, 16, 32, 128],
-    "ROWS": [256, 64, 1024],
-    "PREFETCH": [1, 0],
-    "AHEAD": [1024, 256, 4096],
-    "STREAM": [0, 1],
-}
+        return Emitted(definition, launch, tune, tuple(imports))

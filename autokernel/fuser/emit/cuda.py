@@ -20,6 +20,7 @@ from autokernel.fuser.emit.writer import (
     Emitted,
     Text,
     Writer,
+    blocks,
     c_literal,
     stored,
     wrapped,
@@ -28,7 +29,7 @@ from autokernel.fuser.ir import Axis, Const, Expr, Kind, Load, Op, Position, Red
 from autokernel.fuser.schedule import Axes, Pass
 from autokernel.fuser.sizes import Size, python
 
-_HELPERS = "cuda_helpers.h"
+_HELPERS = ("cuda_helpers.h",)
 _ELEMENTS = {
     torch.float32: "float",
     torch.float16: "__half",
@@ -81,7 +82,9 @@ class CudaWriter(Writer):
             return Text(f"(long long){name}", UNARY) if value.kind is Kind.INT else Text(name)
         if isinstance(value, Position):
             return Text(f"(long long){Text(self.offset(value.index, 'index'), SUM).at_least(ATOM)}", UNARY)
-        element = self.packs.get(value) or f"{self.pointers[value.buffer]}[{self.offset(value.index, value.buffer.name)}]"
+        element = (
+            self.packs.get(value) or f"{self.pointers[value.buffer]}[{self.offset(value.index, value.buffer.name)}]"
+        )
         return Text(_decode(value.buffer.dtype, element))
 
     def operation(self, value: Op) -> Text:
@@ -93,7 +96,7 @@ class CudaWriter(Writer):
             return Text(sign + self.value(args[0]).at_least(ATOM), UNARY)
         if value.dtype is not None:
             return Text(_decode(value.dtype, _encode(value.dtype, self.value(args[0]))), UNARY)
-        if name == "where":
+        if name in ("where", "checked"):
             return Text("{} ? {} : {}".format(*(self.value(arg).at_least(SUM) for arg in args)), LOOSE)
         if name == "abs":
             return self.call("fabsf" if value.kind is Kind.FLOAT else "llabs", args)
@@ -170,7 +173,10 @@ class CudaWriter(Writer):
 
     def _body(self) -> None:
         kernel = self.kernel
-        row, count = self.flat_name(kernel.rows, "row"), self.size(ir.extent(kernel.rows), "rows" if kernel.passes else "elements")
+        row, count = (
+            self.flat_name(kernel.rows, "row"),
+            self.size(ir.extent(kernel.rows), "rows" if kernel.passes else "elements"),
+        )
         own, worker = ("x", "y") if kernel.across or not kernel.passes else ("y", "x")
         first = f"({self.index})blockIdx.x * blockDim.{own} + threadIdx.{own}"
         self.guard = ""
@@ -202,14 +208,20 @@ class CudaWriter(Writer):
 
     def _alignment(self) -> str:
         """Python source: whether this call may use packs."""
-        unsure: list[Size] = [size for size in self.multiples if sympy.fraction(sympy.together(size / self.vector))[1] != 1]
+        unsure: list[Size] = [
+            size for size in self.multiples if sympy.fraction(sympy.together(size / self.vector))[1] != 1
+        ]
         needed = [size for size in unsure if not any(size != other and _is_multiple(size, other) for other in unsure)]
-        tests = [f"{Text(python(size), SUM if size.is_Add else ATOM).at_least(ATOM)} % {self.vector} == 0" for size in needed]
-        tests += [f"{buffer.name}.data_ptr() % 16 == 0" for buffer in self.packed_buffers if buffer in self.kernel.reads]
+        tests = [
+            f"{Text(python(size), SUM if size.is_Add else ATOM).at_least(ATOM)} % {self.vector} == 0" for size in needed
+        ]
+        tests += [
+            f"{buffer.name}.data_ptr() % 16 == 0" for buffer in self.packed_buffers if buffer in self.kernel.reads
+        ]
         return " and ".join(tests)
 
     def _launch(self, function: str) -> list[str]:
-        kernel, rows = self.kernel, python(ir.extent(self.kernel.rows) - 1)
+        kernel = self.kernel
         if not kernel.passes:
             block, per_block = 'CONSTANTS["THREADS"]', "(block * width)" if self.vector > 1 else "block"
         elif kernel.across:
@@ -217,7 +229,7 @@ class CudaWriter(Writer):
         else:
             longest = python(max(map(ir.extent, self.column_sets), key=self.sizes.typical))
             block, per_block = f"row_block({f'({longest}) // width' if self.vector > 1 else longest})", "block[1]"
-        call = wrapped(f"{function}(", [f"({rows}) // {per_block} + 1", "block", *self.arguments()], ")")
+        call = wrapped(f"{function}(", [blocks(ir.extent(kernel.rows), per_block), "block", *self.arguments()], ")")
         return [f"block = {block}", *call]
 
     def emit(self) -> Emitted:
@@ -240,7 +252,10 @@ class CudaWriter(Writer):
         if self.vector > 1:
             aligned = self._alignment()
             build = f'{{width: {build} | {{"VEC": width}}) for width in ({self.vector}, 1)}}'
-            launch = [f"width = {self.vector}" + f" if {aligned} else 1" * bool(aligned), *self._launch(f"{self.name}[width]")]
+            launch = [
+                f"width = {self.vector}" + f" if {aligned} else 1" * bool(aligned),
+                *self._launch(f"{self.name}[width]"),
+            ]
         else:
             build, launch = f"{build})", self._launch(self.name)
         shared = {"row_block": _ROW_BLOCK} if any("row_block(" in line for line in launch) else {}

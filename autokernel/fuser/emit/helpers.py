@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 from importlib import resources
 
 
@@ -18,13 +19,13 @@ def _words(source: str) -> set[str]:
     return set(re.findall(r"\w+", re.sub(r"//.*", "", source)))
 
 
-def defined_in(file: str) -> list[str]:
-    return [name for names, _ in _sections(file) for name in names]
+def defined_in(files: Sequence[str]) -> list[str]:
+    return [name for file in files for names, _ in _sections(file) for name in names]
 
 
-def with_helpers(file: str, kernel: str) -> str:
+def with_helpers(files: Sequence[str], kernel: str) -> str:
     used, chosen = _words(kernel), [kernel]
-    for names, text in reversed(_sections(file)):
+    for names, text in reversed([section for file in files for section in _sections(file)]):
         if names & used:
             used |= _words(text)
             chosen.append(text)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from autokernel.fuser import ir
-from autokernel.fuser.emit.writer import ATOM, GPU, UNARY, Emitted, Text, Writer, float_literal, stored, wrapped
+from autokernel.fuser.emit.writer import ATOM, GPU, UNARY, Emitted, Text, Writer, blocks, float_literal, stored, wrapped
 from autokernel.fuser.ir import Axis, Const, Expr, Index, Kind, Load, Op, Position, Reduce, Scalar, Store
 from autokernel.fuser.schedule import Axes, Pass
 from autokernel.fuser.sizes import python
@@ -61,7 +61,10 @@ def _literal(constant: Const) -> Text:
 
 class TritonWriter(Writer):
     machine = GPU
-    reserved = (*_HELPERS, *"tl libdevice float range start live num_warps num_stages grid debug warmup".split())
+    reserved = (
+        *_HELPERS,
+        *["tl", "libdevice", "float", "range", "start", "live", "num_warps", "num_stages", "grid", "debug", "warmup"],
+    )
     indent, closing = "    ", ""
 
     def declare(self, name: str, kind: Kind, source: str) -> None:
@@ -88,7 +91,9 @@ class TritonWriter(Writer):
         """A number is written bare where the tensor beside it gives it its type."""
         numbers = [isinstance(arg, Const | Scalar) for arg in args]
         return [
-            self._number(arg) if isinstance(arg, Const | Scalar) and not all(numbers) and _is_tame(arg) else self.value(arg)
+            self._number(arg)
+            if isinstance(arg, Const | Scalar) and not all(numbers) and _is_tame(arg)
+            else self.value(arg)
             for arg in args
         ]
 
@@ -107,8 +112,10 @@ class TritonWriter(Writer):
             return Text(f"{self.value(args[0]).at_least(ATOM)}{through}.to({_TYPES[value.kind]})")
         if name in ("max", "min"):
             return Text(_combine(name, value.kind, *(text.source for text in self._operands(args))))
-        if name == "where":
-            return Text(f"tl.where({', '.join(text.source for text in (self.value(args[0]), *self._operands(args[1:])))})")
+        if name in ("where", "checked"):
+            return Text(
+                f"tl.where({', '.join(text.source for text in (self.value(args[0]), *self._operands(args[1:])))})"
+            )
         # tl.exp loses a digit or two for large arguments, which only float32 results can show.
         is_coarse = all(buffer.dtype in (torch.float16, torch.bfloat16) for buffer in self.kernel.writes)
         return self.call("tl.exp" if name == "exp" and is_coarse else _IN_LANGUAGE.get(name, f"libdevice.{name}"), args)
@@ -155,7 +162,9 @@ class TritonWriter(Writer):
                 if self.held:
                     tiles[reduction] = part
                 else:
-                    self.line(f"{tiles[reduction]} = {_combine(reduction.name, reduction.kind, tiles[reduction], part)}")
+                    self.line(
+                        f"{tiles[reduction]} = {_combine(reduction.name, reduction.kind, tiles[reduction], part)}"
+                    )
             for store in sweep.stores:
                 self._store(store)
         for reduction, tile in tiles.items():
@@ -174,7 +183,9 @@ class TritonWriter(Writer):
         self.widths = {columns: f"COLUMNS{k or ''}" for k, columns in enumerate(self.column_sets)}
         self.row = self.flat_name(kernel.rows, "row")
         tile = "ROWS + tl.arange(0, ROWS)[:, None]" if kernel.passes else "BLOCK + tl.arange(0, BLOCK)"
-        self._indices(kernel.rows, self.row, f"tl.program_id(0){self.widen} * {tile}", "rows" if kernel.passes else "elements")
+        self._indices(
+            kernel.rows, self.row, f"tl.program_id(0){self.widen} * {tile}", "rows" if kernel.passes else "elements"
+        )
         for sweep in kernel.passes:
             self._pass(sweep)
         for store in kernel.stores:
@@ -193,7 +204,8 @@ class TritonWriter(Writer):
         choice = f"height, width, warps = row_tile({longest}, {_LONGEST_COMPILED_ROW if self.held else most})"
         widths = ["width"] if len(lengths) == 1 else [f"row_tile({length}, width)[1]" for length in lengths]
         keywords = [f"{name}={width}" for name, width in zip(self.widths.values(), widths, strict=True)]
-        return [choice], "height", ["ROWS=height", *keywords, "num_warps=warps"]
+        height = "height" if self.kernel.rows else "1"
+        return [choice], height, [f"ROWS={height}", *keywords, "num_warps=warps"]
 
     def emit(self) -> Emitted:
         self._body()
@@ -203,7 +215,7 @@ class TritonWriter(Writer):
         constants = ["ROWS", *self.widths.values()] if self.kernel.passes else ["BLOCK"]
         parameters = [*self.pointers.values(), *self.scalars.values(), *(f"{name}: tl.constexpr" for name in constants)]
         definition = "\n".join(["@triton.jit", *wrapped(f"def {self.name}(", parameters, "):"), *self.lines])
-        grid = f"grid = (({python(ir.extent(self.kernel.rows) - 1)}) // {height} + 1,)"
+        grid = f"grid = ({blocks(ir.extent(self.kernel.rows), height)},)"
         launch = [*choice, grid, *wrapped(f"{self.name}[grid](", [*self.arguments(), *keywords], ")")]
         text = "\n".join([definition, *launch])
         shared = {name: source for name, source in _HELPERS.items() if f"{name}(" in text or f" {name}," in text}

@@ -50,8 +50,8 @@ _INFIX = {
     **{"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT), "rem": ("%", PRODUCT)},
 }
 GPU = Machine(min_tasks=128, rows_per_task=32, min_columns=4096, sweeps_transposes=True)
-_NOUNS = {"sum": "total", "prod": "product", "max": "largest", "peak": "largest", "min": "smallest"}
-_NOUNS |= {"sub": "diff", "rounded_sub": "diff", "mul": "scaled", "div": "ratio", "exp": "grown", "rsqrt": "scale"}
+_RESULTS = {"sum": "total", "prod": "product", "max": "largest", "peak": "largest", "min": "smallest"}
+_NOUNS = {"sub": "diff", "rounded_sub": "diff", "mul": "scaled", "div": "ratio", "exp": "grown", "rsqrt": "scale"}
 C_WORDS = """
     alignas asm auto bool case catch char const default delete do double enum explicit export extern float friend goto
     inline int linux long mutable namespace new operator private protected public register short signed sizeof static
@@ -159,7 +159,9 @@ class Writer(ABC):
         if value in self.known:
             return Text(self.known[value])
         text = self.fresh(value)
-        if isinstance(value, Load) or (isinstance(value, Op) and (self.uses[value] > 1 or len(text.source) > _LONGEST_INLINE)):
+        if isinstance(value, Load) or (
+            isinstance(value, Op) and (self.uses[value] > 1 or len(text.source) > _LONGEST_INLINE)
+        ):
             return Text(self._remember(value, text))
         return text
 
@@ -178,7 +180,8 @@ class Writer(ABC):
     def name_for(self, value: Expr) -> str:
         if isinstance(value, Load):
             return self.names.new(value.buffer.name)
-        noun = _NOUNS.get(value.name) if isinstance(value, Op | Reduce) else None
+        nouns = _RESULTS if isinstance(value, Reduce) else _NOUNS
+        noun = nouns.get(value.name) if isinstance(value, Op | Reduce) else None
         return self.names.new(noun or ("flag" if value.kind is Kind.BOOL else "t"))
 
     def invariants(self, roots: Iterable[Expr], varying: Iterable[Axis]) -> list[Expr]:
@@ -193,7 +196,9 @@ class Writer(ABC):
 
     def infix(self, name: str, left: Text, right: Text, sign: str | None = None) -> Text:
         usual, precedence = _INFIX[name]
-        return Text(f"{left.at_least(max(precedence, SUM))} {sign or usual} {right.at_least(precedence + 1)}", precedence)
+        return Text(
+            f"{left.at_least(max(precedence, SUM))} {sign or usual} {right.at_least(precedence + 1)}", precedence
+        )
 
     def is_infix(self, value: Op) -> bool:
         return value.name in _INFIX
@@ -237,6 +242,11 @@ def stored(store: ir.Store) -> Expr:
     """The value to store, without a rounding that the store does anyway."""
     value = store.value
     return value.args[0] if isinstance(value, Op) and value.dtype is store.buffer.dtype else value
+
+
+def blocks(count: Size, each: str) -> str:
+    """Python source for the number of blocks that cover `count` items."""
+    return "1" if count == 1 else f"({python(count)} + {each} - 1) // {each}"
 
 
 def wrapped(opening: str, items: Sequence[str], closing: str, indent: str = "    ", width: int = 110) -> list[str]:

@@ -20,6 +20,7 @@ from autokernel.fuser.values import (
     Point,
     Shape,
     Value,
+    apply,
     broadcast,
     clamped,
     concatenate,
@@ -66,6 +67,12 @@ def transpose(call: Call, x: Value, first: int = -2, second: int = -1) -> Value:
     return permute(call, x, [swap.get(dim, dim) for dim in range(len(x.shape))])
 
 
+@rule("movedim.int moveaxis.int")
+def move_dim(call: Call, x: Value, source: int, destination: int) -> Value:
+    order = [dim for dim in range(len(x.shape)) if dim != x.dim(source)]
+    return permute(call, x, [*order[: x.dim(destination)], source, *order[x.dim(destination) :]][: len(x.shape)])
+
+
 @rule("numpy_T")
 def reverse_dims(call: Call, x: Value) -> Value:
     return permute(call, x, range(len(x.shape))[::-1])
@@ -80,7 +87,8 @@ def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
 
 def window(x: Value, dim: int, start: Size, length: Size, sizes: Sizes, step: Size = 1) -> Value:
     """`length` elements of a dimension, from `start` on."""
-    if not (sizes.at_most(ZERO, start) and sizes.at_most(start + (length - 1) * step, x.shape[dim] - 1)):
+    last = start + (length - 1) * step
+    if not (sizes.at_most(ZERO, start) and sizes.at_most(ZERO, length) and sizes.at_most(last, x.shape[dim] - 1)):
         raise CannotLower("it reaches outside the tensor")
     shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
     return Value(shape, x.kind, lambda point: x.at(with_index(point, dim, point[dim] * step + start)))
@@ -158,12 +166,12 @@ def repeat_interleave(call: Call, x: Value, repeats: Size, dim: int | None = Non
 
 
 def look_up(x: Value, dim: int, indices: Value, place: Callable[[Point, Index], Point]) -> Value:
-    """Elements of `x` at computed indices. An index outside the dimension reads nothing outside, and gives NaN."""
+    """Elements of `x` at computed indices. An index outside the dimension reads nothing outside, and is reported."""
     if x.kind is not Kind.FLOAT:
         raise CannotLower("torch must check its indices")
     size = x.shape[dim]
     found = Value(indices.shape, x.kind, lambda point: x.at(place(point, clamped(indices.at(point), size))))
-    return where((indices >= 0) & (indices < size), found, math.nan)
+    return apply("checked", (indices >= 0) & (indices < size), found, math.nan)
 
 
 @rule("gather")
@@ -177,6 +185,19 @@ def gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = Fal
 def embedding(call: Call, table: Value, indices: Value, *for_gradients: Any) -> Value:
     spread = Value(call.shape, Kind.INT, lambda point: indices.at(point[:-1]))
     return look_up(table, 0, spread, lambda point, found: (found, point[-1]))
+
+
+@rule("index_select")
+def index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
+    if not x.shape:
+        raise CannotLower("it selects from a scalar")
+    spread = Value(call.shape, Kind.INT, lambda point: broadcast(index, (point[dim],)))
+    return look_up(x, dim, spread, lambda point, found: with_index(point, x.dim(dim), found))
+
+
+@rule("outer")
+def outer(call: Call, x: Value, y: Value) -> Value:
+    return reshape(x, (*x.shape, ONE), call.sizes) * y
 
 
 @rule("tril")

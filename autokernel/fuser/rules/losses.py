@@ -63,7 +63,9 @@ def binary_cross_entropy_with_logits(
 
 
 @rule("margin_ranking_loss")
-def margin_ranking_loss(call: Call, x: Value, y: Value, target: Value, margin: float = 0, reduction: int = MEAN) -> Value:
+def margin_ranking_loss(
+    call: Call, x: Value, y: Value, target: Value, margin: float = 0, reduction: int = MEAN
+) -> Value:
     return _reduced(maximum(margin - target * (x - y), 0), reduction)
 
 
@@ -109,6 +111,7 @@ def nll_loss(
         return (*point[:dim], label, *point[dim:])
 
     counted = differ(target, ignore_index)
+    target = where(counted, target, 0)
     share = None if weight is None else look_up(weight, 0, target, lambda point, label: (label,))
     loss = -_weighted(look_up(scores, dim, target, place), share)
     if smoothing:

@@ -18,7 +18,8 @@ from autokernel.fuser.values import Operand, Value, apply, lift, pointwise
 
 INF = math.inf
 exp, expm1, log, log1p, sqrt, rsqrt, tanh, where, maximum, minimum, equal, differ = (
-    functools.partial(apply, name) for name in "exp expm1 log log1p sqrt rsqrt tanh where max min eq ne".split()
+    functools.partial(apply, name)
+    for name in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "where", "max", "min", "eq", "ne"]
 )
 
 
