@@ -7,7 +7,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from statistics import fmean
+from statistics import median
 
 from autokernel.agents.settings import Budget, OnEvent, Progress
 from autokernel.store import Reply, Role, Run
@@ -45,15 +45,17 @@ class Ledger:
 
     def has_time(self, *steps: str) -> bool:
         """Whether there is time for these steps, going by how long they have lately taken."""
-        needed = sum(fmean(self.durations[step] or [0.0]) for step in steps)
+        needed = sum(median(self.durations[step] or [0.0]) for step in steps)
         return self.allow(self.seconds_left() > needed, TIME)
 
     def may_try_built_in(self) -> bool:
         share = self.attempts - self.llm_attempts + 1 <= self.max_built_in
-        return self.has_attempt() and self.allow(share, ATTEMPTS) and self.has_time("check", "confirm")
+        return self.allow(share and self.has_attempt(), ATTEMPTS) and self.has_time("check", "confirm")
 
     def has_attempt(self, *, kept_back: bool = False) -> bool:
-        return self.allow(self.attempts + (0 if kept_back else self.open_proposals) < self.max_attempts, ATTEMPTS)
+        """`kept_back` is for a proposal that is under way."""
+        spare = self.max_attempts - self.attempts
+        return self.allow(spare > 0, ATTEMPTS) and (kept_back or spare > self.open_proposals)
 
     def allow(self, allowed: bool, limit: str) -> bool:
         if not allowed:

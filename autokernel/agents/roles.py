@@ -144,6 +144,9 @@ class Team:
 
     def _brief(self, state: TaskState) -> Brief:
         version = self.lessons.choose() if self.settings.lessons else None
+        given = [one for one in state.recent if one.candidate in state.job.start_from and one.latest]
+        if state.proposals == 0 and given and self.settings.repairs and not any(map(score, given)):
+            return Brief(Role.DEBUGGER, Strategy.REFINE, given[0])
         elites = state.archive.elites()
         best = state.best or next(iter(elites), None)
         parent = state.archive.parent(self.rng) if elites and self.settings.archive else best

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from autokernel.agents.archive import score
+from autokernel.agents.ledger import Ledger
 from autokernel.agents.settings import TaskEnded
 from autokernel.agents.state import Context, TaskState
 from autokernel.store import Attempt
@@ -12,8 +13,8 @@ DOUBT = 0.75  # each proposal without a gain scales a task's claim by this
 
 
 class Scheduler:
-    def __init__(self, context: Context, states: list[TaskState]) -> None:
-        self.context, self.settings, self.states = context, context.settings, states
+    def __init__(self, context: Context, states: list[TaskState], ledger: Ledger) -> None:
+        self.context, self.settings, self.states, self.ledger = context, context.settings, states, ledger
 
     def open(self) -> list[TaskState]:
         """The tasks that have not ended, the one with the most to recover first."""
@@ -55,7 +56,7 @@ class Scheduler:
         if self.near_bound(state):
             return "near the bound"
         if not self.settings.llm:
-            return "the built-in proposers have no more to offer"
+            return self.ledger.refused or "the built-in proposers have no more to offer"
         if state.stale >= self.settings.patience:
             return f"no gain in {state.stale} proposals"
         return state.llm_closed

@@ -43,6 +43,7 @@ def search(
     context = Context(run, settings, backend, on_event or (lambda _: None))
     models = connect(settings, budget)
     with run.exclusive():
+        run.recover_replies()
         ledger = Ledger(run, budget, context.on_event, has_llm=bool(models))
         try:
             with closing(Calls(run, models, ledger)) as calls, suppress(OutOfTime):
@@ -59,7 +60,7 @@ class _Loop:
     def __init__(self, context: Context, jobs: Sequence[Job], judge: Judge, calls: Calls) -> None:
         self.context, self.judge, self.calls, self.ledger = context, judge, calls, judge.ledger
         states = list({state.id: state for state in (restore(context.run, job) for job in jobs)}.values())
-        self.scheduler = Scheduler(context, states)
+        self.scheduler = Scheduler(context, states, self.ledger)
         self.team = Team(context, states, calls, judge)
         self.round: Round | None = None
 

@@ -12,10 +12,11 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import JsonValue
 
-from autokernel.errors import InputError
+from autokernel.errors import InputError, MachineError
 from autokernel.records import Candidate, Evidence, Target, Task, Verdict, Winner, digest
 from autokernel.store.database import Database
 from autokernel.store.rows import Attempt, Call, Exchange, Outcome, Reply, Role, RunInfo, RunState, Spend, StoredTask
+from autokernel.store.spool import Spool
 from autokernel.store.tables import candidates, exchanges, runs, tasks, verdicts
 
 PAGE = 100  # rows read at a time, so that reading a long run takes little memory
@@ -35,6 +36,7 @@ class Run:
         self.id = run_id
         self.folder = folder
         self.target = target
+        self._spool = Spool(folder)
         self._task_ids = sa.select(tasks.c.id).where(tasks.c.run_id == run_id)
 
     def info(self) -> RunInfo:
@@ -73,8 +75,8 @@ class Run:
         def total(column: Any) -> Any:
             return sa.func.coalesce(sa.func.sum(column), 0)
 
-        asked = exchanges.c.role.in_([role.value for role in Role if role.writes_code])
-        asked &= exchanges.c.outcome != Outcome.LOST.value
+        coding = exchanges.c.role.in_([role.value for role in Role if role.writes_code])
+        asked = coding & (exchanges.c.outcome != Outcome.LOST.value)
         calls = sa.select(
             sa.func.count().filter(asked).label("llm_attempts"),
             total(exchanges.c.cost).label("cost"),
@@ -200,11 +202,24 @@ class Run:
             ).scalar_one()
             if call.previous_id is not None:
                 connection.execute(exchanges.update().where(exchanges.c.id == call.previous_id).values(settled=True))
+            self._spool.reserve(new_id)
         return Exchange(id=new_id, call=call, reply=reply)
 
     def add_reply(self, exchange: Exchange, reply: Reply) -> Exchange:
-        self._update(exchanges, exchange.id, **reply.model_dump(mode="json"))
+        try:
+            self._update(exchanges, exchange.id, **reply.model_dump(mode="json"))
+        except MachineError:
+            self._spool.keep(exchange.id, reply)
+            raise
+        self._spool.release(exchange.id)
         return exchange.model_copy(update={"reply": reply})
+
+    def recover_replies(self) -> None:
+        """Store the replies that came while the database could not be written."""
+        for exchange_id, reply in self._spool.left():
+            if reply is not None:
+                self._update(exchanges, exchange_id, **reply.model_dump(mode="json"))
+            self._spool.release(exchange_id)
 
     def settle(self, exchange: Exchange) -> None:
         """Store what came of an exchange: its outcome and its gain."""

@@ -105,6 +105,24 @@ def test_a_full_disk(store, run, spare_pages):
     assert_nothing_was_repeated(run, harness, server)
 
 
+def test_a_reply_that_comes_as_the_disk_fills_is_not_paid_for_again(store, run):
+    def fill(connection, *_):
+        connection.execute("PRAGMA max_page_count = 1")
+
+    def answer(_):
+        sa.event.listen(store.database.engine, "checkout", fill)
+        return reply(2, text=repr("x" * 50_000))
+
+    with LlmServer(answer) as server:
+        options = {"llm": (server.spec("openai"),), "budget": Budget(max_attempts=1)}
+        with pytest.raises(MachineError, match="disk is full"):
+            go(run, [job()], StandIn(), **options)
+        sa.event.remove(store.database.engine, "checkout", fill)
+        store.database.engine.dispose()
+        assert len(go(run, [job()], StandIn(), **options)) == len(server.requests) == 1
+    assert run.spend().output_tokens == 200 and not list(run.folder.glob(".reply-*"))
+
+
 def test_kill_9_with_one_reply_stored_and_one_in_flight(store, run):
     script = f"""
 import sys, time

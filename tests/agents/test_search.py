@@ -251,3 +251,12 @@ def test_a_check_that_the_deadline_cuts_short_is_not_held_against_the_candidate(
     assert go(run, jobs, StandIn(seconds=600), budget=Budget(minutes=0.005)) == []
     assert not any(attempt.verdict for attempt in run.attempts())
     assert speeds(go(run, jobs, StandIn())) == {"relu": 2} and run.spend().attempts == 1
+
+
+def test_the_users_own_kernel_is_improved_or_else_repaired(store):
+    for speed, words in ((2, "Make the current kernel faster"), (0, "The rejected candidate")):
+        run = store.create_run("optimize", "m", CPU, {})
+        with LlmServer([reply(3)]) as server:
+            options = {"llm": (server.spec("openai"),), "budget": Budget(max_attempts=2), "earlier": False}
+            assert speeds(go(run, [job("relu", kernel(speed))], StandIn(), **options)) == {"relu": 3}
+        assert words in server.requests[0].prompt and kernel(speed) in server.requests[0].prompt
