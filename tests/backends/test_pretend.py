@@ -46,7 +46,7 @@ def test_every_way_to_ask_for_a_gpu_lands_on_the_stand_in(device, target):
 def test_with_a_target_tensors_and_torch_cuda_describe_it(device):
     with pretend.gpu(device, H100):
         x = torch.ones(2, device="cuda")
-        assert x.is_cuda and not x.is_cpu and not x.is_meta and x.get_device() == 0
+        assert getattr(x, "is_cuda", False) and x.is_cuda and not x.is_cpu and not x.is_meta and x.get_device() == 0
         assert (x.device.type, x.device.index, str(x.device), f"{x.device}") == ("cuda", 0, "cuda:0", "cuda:0")
         assert x.device == (x + 1).device == torch.device("cuda:0") == copy.deepcopy(x.device)
         assert x.device != torch.device("cpu") and isinstance(x.device, torch.device)
@@ -112,3 +112,20 @@ with pretend.gpu("cpu"):
 check(kept)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_frames_after_a_graph_break_compile_once():
+    graphs = []
+
+    def inner(x):
+        x = x + torch.arange(3, device=x.device)
+        torch._dynamo.graph_break()
+        return x + torch.ones(3, device=x.device)
+
+    with pretend.gpu("cpu", H100):
+        compiled = torch.compile(
+            lambda x: inner(x + 1) * 2, backend=lambda graph, inputs: graphs.append(graph) or graph
+        )
+        counts = [(compiled(torch.zeros(3)).tolist(), len(graphs)) for _ in range(3)]
+    assert counts == [([4, 6, 8], counts[0][1])] * 3

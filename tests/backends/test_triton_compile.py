@@ -1,5 +1,6 @@
 """Compiling for a GPU that is absent, and watching one that is present."""
 
+import contextvars
 import subprocess
 import sys
 
@@ -69,9 +70,21 @@ def calls_helper(x):
     tl.load(helper(x))
 
 
+@triton.jit
+def assembled(x):
+    tl.store(x, tl.inline_asm_elementwise("nonsense.b16 $0, $1;", "=h,h", [tl.load(x)], tl.float16, True, 1))
+
+
+@triton.jit
+def described(x):
+    tl.make_tensor_descriptor(x, [16, 16], [16, 1], [16, 16]).store([0, 0], tl.zeros((16, 16), tl.float16))
+
+
 @pytest.mark.parametrize(
     ("launch", "message"),
     [
+        (lambda: assembled[(1,)](empty(8)), "nonsense"),
+        (lambda: contextvars.Context().run(described[(1,)], empty(16, 16)), "set_allocator"),
         (lambda: product[(1,)](*[empty(64, 1024)] * 3, 1024, 64, 128, num_stages=9), "shared memory.*232448"),
         (lambda: copy[(1,)](empty(8), empty(8), 8, 8, num_warps=64), "2048 threads"),
         (lambda: copy[(1, 70000)](empty(8), empty(8), 8, 8), r"grid is \(1, 70000\)"),

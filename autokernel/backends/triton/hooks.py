@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -25,6 +26,8 @@ Report = Callable[[], KernelFacts]  # put off, so that the launches which an aut
 
 @contextmanager
 def launches_routed(target: Target, mode: Mode, monitor: Monitor) -> Iterator[None]:
+    # Triton 3.9's notice about its next release would end up in every rejection that an LLM reads.
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")
     router = _Router(target, mode, monitor)
 
     def run(kernel: JITFunction, *args: Any, **kwargs: Any) -> Any:
