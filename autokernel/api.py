@@ -21,12 +21,11 @@ from autokernel.hardware.targets import resolve_target
 from autokernel.harness.core import Harness
 from autokernel.library.folder import check_destination
 from autokernel.pipeline import Watcher
-from autokernel.profiler import ranking
 from autokernel.profiler.loading import load_for
-from autokernel.records import Profile, Result, Stage, Target, Verdict
+from autokernel.records import Profile, Result, Stage, Target, Verdict, digest
 from autokernel.report.page import write_report
 from autokernel.settings import RunSettings, read_settings
-from autokernel.starting import read_starts, user_candidate
+from autokernel.starting import absolute_spec, read_starts, user_candidate
 from autokernel.store import Run, RunState, open_store
 
 _NO_PROPOSERS = SearchSettings(fuser=False, starters=False, earlier=False, tuner=False)
@@ -81,18 +80,16 @@ def resume(runs_dir: Path, name: str | None, changes: dict[str, Any], watch: Wat
         return _continue(run, settings, watch)
 
 
-def export(runs_dir: Path, name: str | None, out: Path | None, watch: Watcher) -> Result:
+def export(runs_dir: Path, name: str | None, changes: dict[str, Any], watch: Watcher) -> Result:
     """Write a run's library. New kernels are confirmed first, afresh and in the whole model."""
     with _reopened(runs_dir, name) as (run, stored):
-        settings = stored.changed({"out": out})
-        profile, earlier = ranking.load(run.folder), run.info().result
-        if profile is None:
-            raise InputError(f"Run {run.id} has no profile, and so no kernels.", "Export a run of optimize or profile.")
+        settings = stored.changed(changes)
+        if pipeline.stored_profile(run) is None:
+            raise InputError(
+                f"Run {run.id} has no profile, and so no kernels.", "Continue it with `autokernel resume`."
+            )
         if settings.out is not None:
             check_destination(settings.out)
-        result = Result.model_validate(earlier) if earlier else None
-        if result and result.confirmation and result.attempts == run.spend().attempts:
-            return _reported(run, exporting.export(run, settings, profile, result.confirmation), run.info().state)
         idle = _NO_PROPOSERS.model_copy(update={"backend": settings.search.backend})
         return _continue(run, settings.model_copy(update={"search": idle, "budget": Budget(), "start_from": ()}), watch)
 
@@ -106,7 +103,7 @@ def profile(settings: RunSettings, watch: Watcher) -> tuple[str, Profile]:
     trusting = settings.harness.model_copy(update={"sandbox": False})  # no candidate runs
     with open_store(settings.runs_dir) as store, Harness(target, trusting) as harness:
         run = store.create_run("profile", workload.name, target, _portable(settings))
-        with _marking_failure(run):
+        with run.exclusive(), _marking_failure(run):
             found = pipeline.rank(workload, harness, run, settings, watch, math.inf)
         run.set_state(RunState.DONE)
         return run.id, found
@@ -129,20 +126,15 @@ def check(task_path: Path, candidate_path: Path, settings: RunSettings) -> Verdi
             run.set_state(RunState.DONE)
             run.folder.rmdir()
         stored, key = run.add_task(task, sources.signature(task)), sources.fingerprint(candidate.source)
-        attempt = run.find(stored.id, key) or run.add_candidate(stored.id, candidate, key)
-        if attempt.verdict is None:
-            run.add_verdict(attempt, verdict)
+        if run.find(stored.id, key):  # each check is kept: the last may have had a longer timeout
+            key = digest(f"{key} {run.spend().attempts}")
+        run.add_verdict(run.add_candidate(stored.id, candidate, key), verdict)
     return verdict
 
 
 def _check_settings(settings: RunSettings, target: Target) -> None:
     """Refuse at once what would otherwise fail after minutes of work."""
-    backend = settings.search.backend
-    if backend is not None and backend not in target.backends:
-        raise InputError(
-            f"The {backend} backend cannot serve the target {target.name}.",
-            f"Use --backend {' or '.join(target.backends)}, or another --target, such as h100-sxm or cpu.",
-        )
+    settings.search.backend_for(target)
     if settings.out is not None:
         check_destination(settings.out)
     read_starts(settings.start_from, target)
@@ -159,7 +151,7 @@ def _load(settings: RunSettings, target: Target, watch: Watcher) -> Workload | N
 def _portable(settings: RunSettings) -> dict[str, Any]:
     """The settings as they are stored, so that the run can be resumed from any directory."""
     model = settings.model and settings.model.model_copy(update={"path": settings.model.path.absolute()})
-    starts = [str(Path(spec).absolute()) if Path(spec).exists() else spec for spec in settings.start_from]
+    starts = map(absolute_spec, settings.start_from)
     absolute = {"model": model, "out": settings.out and settings.out.absolute(), "start_from": tuple(starts)}
     return settings.model_copy(update=absolute).model_dump(mode="json")
 
@@ -172,9 +164,8 @@ def _reopened(runs_dir: Path, name: str | None) -> Iterator[tuple[Run, RunSettin
             raise InputError(
                 f"Run {run.id} is a single check.", "Name a run of optimize or profile: `autokernel runs`."
             )
-        if run.in_use():
-            raise InputError(f"Run {run.id} is still running.", "Wait for it, or stop it first.")
-        yield run, RunSettings.model_validate(run.info().settings)
+        with run.exclusive():
+            yield run, RunSettings.model_validate(run.info().settings)
 
 
 def _continue(run: Run, settings: RunSettings, watch: Watcher) -> Result:
@@ -185,7 +176,7 @@ def _continue(run: Run, settings: RunSettings, watch: Watcher) -> Result:
             "Start a new run, with --start-from and this run's library.",
         )
     workload = _load(settings, run.target, watch)
-    if workload is None and ranking.load(run.folder) is None:
+    if workload is None and pipeline.stored_profile(run) is None:
         raise InputError(f"Run {run.id} stopped before it had a profile.", "Call autokernel.optimize again.")
     with Harness(run.target, settings.harness) as harness:
         run.set_state(RunState.RUNNING)
@@ -194,26 +185,26 @@ def _continue(run: Run, settings: RunSettings, watch: Watcher) -> Result:
 
 def _finish(run: Run, workload: Workload | None, harness: Harness, settings: RunSettings, watch: Watcher) -> Result:
     """Run the pipeline. However it ends, the best so far is exported."""
-    with _marking_failure(run):
+    with run.exclusive(), _marking_failure(run):
         try:
             result = pipeline.optimize(
                 workload, read_starts(settings.start_from, run.target), harness, run, settings, watch
             )
         except (KeyboardInterrupt, AutokernelError) as stop:
-            found = ranking.load(run.folder)
+            found = pipeline.stored_profile(run)
             if found is None or (isinstance(stop, AutokernelError) and not run.winners()):
                 raise
-            result = exporting.export(run, settings, found, None, "the run was stopped early")
+            result = exporting.export(run, settings, found, "the run was stopped early", stopped=True)
             if isinstance(stop, AutokernelError):
                 stop.fix += f"\nThe best so far is in {result.library}. `autokernel resume {run.id}` continues."
                 raise
-            return _reported(run, result.model_copy(update={"interrupted": True}), RunState.INTERRUPTED)
+            return _reported(run, result, RunState.INTERRUPTED)
     return _reported(run, result, RunState.DONE)
 
 
 def _reported(run: Run, result: Result, state: RunState) -> Result:
     run.set_state(state, result.model_dump(mode="json"))
-    write_report(run, ranking.load(run.folder), result)
+    write_report(run, pipeline.stored_profile(run), result)
     return result
 
 

@@ -4,17 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autokernel.library.folder import Manifest, kernel_name, write_library
+from autokernel.library.folder import MANIFEST, Manifest, kernel_name, write_library
 from autokernel.records import Confirmation, Evidence, ExportedKernel, Profile, Result, Speedup, Winner
 from autokernel.settings import RunSettings
 from autokernel.store import Run
+from autokernel.store.files import read_record, write_record
+
+_CONFIRMATION = "confirmation.json"
 
 
-def export(
-    run: Run, settings: RunSettings, profile: Profile, confirmation: Confirmation | None, unconfirmed: str = ""
-) -> Result:
-    """Write the winners that `confirmation` kept; without one, all of them, and `unconfirmed` says why."""
-    winners = [each for each in run.winners() if confirmation is None or each.task.name in confirmation.kept]
+def remember(run: Run, confirmation: Confirmation) -> None:
+    write_record(run.folder / _CONFIRMATION, confirmation)
+
+
+def _last_confirmation(run: Run) -> Confirmation | None:
+    return read_record(run.folder / _CONFIRMATION, Confirmation)
+
+
+def standing_confirmation(run: Run) -> Confirmation | None:
+    """The run's last confirmation, if it judged the very kernels that are the winners now."""
+    last = _last_confirmation(run)
+    return last if last and last.judged == {each.task.name: each.digest for each in run.winners()} else None
+
+
+def export(run: Run, settings: RunSettings, profile: Profile, unconfirmed: str = "", stopped: bool = False) -> Result:
+    """Write the winners that the whole model has not refused. `unconfirmed` says why it may not have tried them all."""
+    last, confirmation = _last_confirmation(run), standing_confirmation(run)
+    refused = {
+        each.task.name: last.dropped[each.task.name]
+        for each in run.winners()
+        if last and each.task.name in last.dropped and last.judged[each.task.name] == each.digest
+    }
+    winners = [each for each in run.winners() if each.task.name not in refused]
     speedup = confirmation.speedup if confirmation else Speedup()
     manifest = Manifest(
         model=profile.model,
@@ -23,7 +44,10 @@ def export(
         compile_mode=confirmation.compile_mode if confirmation else "default",
         speedup=speedup,
     )
-    library = write_library(settings.out or run.folder / "library", manifest, winners)
+    folder = settings.out or run.folder / "library"
+    if (stopped or not winners) and settings.out and (settings.out / MANIFEST).exists():
+        folder = run.folder / "library"  # an earlier library gives way only to a finished one with kernels
+    library = write_library(folder, manifest, winners)
     calls = {region.name: region.calls for region in profile.regions}
     kernels = [
         ExportedKernel(
@@ -45,7 +69,8 @@ def export(
         target=run.target.name,
         evidence=Evidence.MEASURED if run.target.present else Evidence.EMULATED,
         confirmation=confirmation,
-        left_alone=_left_alone(run, winners) | (confirmation.dropped if confirmation else {}),
+        interrupted=stopped,
+        left_alone=_left_alone(run, winners) | refused,
         **run.spend().model_dump(include={"attempts", "cost", "unpriced_calls", "seconds"}),
     )
 

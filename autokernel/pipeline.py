@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from autokernel.agents.search import search
 from autokernel.agents.settings import Event, Job
 from autokernel.errors import NotConfirmed
-from autokernel.exporting import export
+from autokernel.exporting import export, remember, standing_confirmation
 from autokernel.graphs.load import read_task
 from autokernel.graphs.workload import Workload
 from autokernel.hardware.bound import task_bound
@@ -21,6 +21,7 @@ from autokernel.records import Profile, Result, Stage
 from autokernel.settings import RunSettings
 from autokernel.starting import Start, assign
 from autokernel.store import Run
+from autokernel.store.files import read_record, write_record
 
 Watcher = Callable[[Event | Stage | Profile], None]
 
@@ -40,7 +41,7 @@ def optimize(
     """Take a run from wherever it stands to its library. Only a run that has a profile can do without its workload."""
     seconds = math.inf if settings.budget.minutes is None else settings.budget.minutes * 60
     with _charged(run):
-        profile = ranking.load(run.folder) or rank(workload, harness, run, settings, watch, seconds * PROFILE_PART)
+        profile = stored_profile(run) or rank(workload, harness, run, settings, watch, seconds * PROFILE_PART)
         watch(profile)
         jobs = _jobs(profile, starts, harness, run, settings)
 
@@ -51,16 +52,16 @@ def optimize(
         jobs, harness, run, settings.search, settings.budget.model_copy(update={"minutes": minutes}), watch
     )
 
-    if not run.target.present or not winners:
-        return export(run, settings, profile, None)
+    if not run.target.present or not winners or standing_confirmation(run):
+        return export(run, settings, profile)
     if workload is None:
-        return export(run, settings, profile, None, "it was passed from Python, and is not stored")
+        return export(run, settings, profile, "it was passed from Python, and is not stored")
     try:
         with _charged(run):
-            confirmation = confirm(workload, winners, profile, harness, seconds - run.spend().seconds, watch)
+            remember(run, confirm(workload, winners, profile, harness, seconds - run.spend().seconds, watch))
     except NotConfirmed as failure:
-        return export(run, settings, profile, None, failure.cause)
-    return export(run, settings, profile, confirmation)
+        return export(run, settings, profile, failure.cause)
+    return export(run, settings, profile)
 
 
 def rank(
@@ -71,8 +72,16 @@ def rank(
     profile = ranking.profile(
         workload, run.target, harness, folder, precision=precision, seconds=seconds, on_stage=watch
     )
-    ranking.save(profile, run.folder)
+    write_record(run.folder / "profile.json", profile)
     return profile
+
+
+def stored_profile(run: Run) -> Profile | None:
+    """The run's profile, with its tasks where the run's folder is now."""
+    if (found := read_record(run.folder / "profile.json", Profile)) is None:
+        return None
+    regions = [each.model_copy(update={"task": run.folder / "tasks" / each.task.name}) for each in found.regions]
+    return found.model_copy(update={"regions": tuple(regions)})
 
 
 def _jobs(profile: Profile, starts: Sequence[Start], harness: Harness, run: Run, settings: RunSettings) -> list[Job]:

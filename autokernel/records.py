@@ -276,10 +276,15 @@ class Winner(Record):
     candidate: Candidate
     verdict: Verdict
 
+    @property
+    def digest(self) -> str:
+        return digest(self.candidate.source)
+
 
 class Confirmation(Record):
     """The whole model with the kernels in it, measured beside eager and torch.compile."""
 
+    judged: dict[str, str]  # task -> the digest of its kernel
     kept: tuple[str, ...]  # tasks
     dropped: dict[str, str] = {}  # task -> why
     eager_ms: float

@@ -24,11 +24,21 @@ class Start:
     task: Task | None = None  # that a library's kernel solved
 
 
+def _split(spec: str) -> tuple[str, str]:
+    name, _, path = ("", "", spec) if Path(spec).exists() else spec.rpartition("=")
+    return name, path
+
+
+def absolute_spec(spec: str) -> str:
+    name, path = _split(spec)
+    return f"{name}={Path(path).absolute()}" if name else str(Path(path).absolute())
+
+
 def read_starts(specs: Sequence[str], target: Target) -> list[Start]:
     """Each spec is a library's folder, a candidate file, or REGION=FILE."""
     starts = []
     for spec in specs:
-        name, _, path = (None, "", spec) if Path(spec).exists() else spec.rpartition("=")
+        name, path = _split(spec)
         if Path(path).is_dir():
             for kernel in read_library(path).kernels:
                 candidate = Candidate(source=kernel.candidate_source, proposer="earlier", backend=kernel.entry.backend)

@@ -65,7 +65,7 @@ def optimize(
             max_attempts=max_attempts,
             start_from=start_from or None,
             timeout=timeout,
-            sandbox=False if no_sandbox else None,
+            sandbox=o.sandbox(no_sandbox),
             lock_clocks=lock_clocks or None,
             out=out,
             runs_dir=runs_dir,
@@ -117,7 +117,7 @@ def check(
             target=target,
             precision=precision,
             timeout=timeout,
-            sandbox=False if no_sandbox else None,
+            sandbox=o.sandbox(no_sandbox),
             lock_clocks=lock_clocks or None,
             runs_dir=runs_dir,
         )
@@ -160,6 +160,7 @@ def resume(
     minutes: o.Minutes = None,
     max_cost: o.MaxCost = None,
     max_attempts: o.MaxAttempts = None,
+    no_sandbox: o.NoSandbox = False,
     out: o.Out = None,
     runs_dir: o.RunsDir = None,
     as_json: o.Json = False,
@@ -167,7 +168,13 @@ def resume(
     """Continue a run with its own settings. What it has spent counts against the budget, which flags may raise."""
     with command(as_json) as output:
         budget = {"minutes": minutes, "max_cost": max_cost, "max_attempts": max_attempts}
-        changes = {"llm": llm or None, "prices": o.prices(price), "out": out, **budget}
+        changes = {
+            "llm": llm or None,
+            "prices": o.prices(price),
+            "out": out,
+            "sandbox": o.sandbox(no_sandbox),
+            **budget,
+        }
         from autokernel import api
 
         with watching() as watch:
@@ -176,13 +183,20 @@ def resume(
 
 
 @app.command()
-def export(run: o.RunName = None, out: o.Out = None, runs_dir: o.RunsDir = None, as_json: o.Json = False) -> None:
+def export(
+    run: o.RunName = None,
+    out: o.Out = None,
+    no_sandbox: o.NoSandbox = False,
+    runs_dir: o.RunsDir = None,
+    as_json: o.Json = False,
+) -> None:
     """Write a run's best kernels as a library, after confirming any that are new."""
     with command(as_json) as output:
+        changes = {"out": out, "sandbox": o.sandbox(no_sandbox)}
         from autokernel import api
 
         with watching() as watch:
-            result = api.export(read_settings(runs_dir=runs_dir).runs_dir, run, out, watch)
+            result = api.export(read_settings(runs_dir=runs_dir).runs_dir, run, changes, watch)
         _close(output, result)
 
 

@@ -69,6 +69,10 @@ def model_file(model: str, class_name: str | None, shapes: list[str] | None, dty
     return ModelFile(path=Path(model), class_name=class_name, input_shape=shapes[0] if shapes else None, dtype=dtype)
 
 
+def sandbox(no_sandbox: bool) -> bool | None:
+    return False if no_sandbox else None
+
+
 def prices(given: list[str] | None) -> dict[str, dict[str, str]] | None:
     found = {}
     for text in given or ():

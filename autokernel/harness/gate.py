@@ -19,8 +19,8 @@ from autokernel.graphs.workload import Workload
 from autokernel.harness import shipping
 from autokernel.harness.core import Entrant, Harness, Race
 from autokernel.harness.tensors import leaves
-from autokernel.library.apply import apply, compile_in_place
-from autokernel.library.folder import Manifest, write_library
+from autokernel.library.apply import Splicer, attach, compile_in_place
+from autokernel.library.folder import Manifest, read_library, write_library
 from autokernel.records import Confirmation, Intervals, Precision, Profile, Speedup, Stage, Winner
 
 GPU_MODES = ("default", "reduce-overhead", "max-autotune")
@@ -48,14 +48,16 @@ def confirm(
     with ExitStack() as stack:
         gate = _Gate(workload, harness, stack, seconds, on_stage)
         gate.start_baselines()
-        kept, dropped = sorted(winners, key=lambda each: saved_ms[each.task.name]), {}
+        kept = sorted(winners, key=lambda each: saved_ms[each.task.name])
         on_stage(Stage(name="Confirming", detail=f"the whole model with {len(kept)} kernels"))
         started, ours = time.monotonic(), gate.entrant(kept)
         race = gate.race({"ours": ours})
-        trial_seconds = time.monotonic() - started
+        trial_seconds, gate.must_finish = time.monotonic() - started, True
+        dropped = dict.fromkeys(gate.unused(race, kept), "the compiled model never calls it")
+        kept = [each for each in kept if each.task.name not in dropped]
         clear_ms = CLEAR_SHARE * (race["compile"].time_ms or 0) if gate.objection(race) is None else float("inf")
-        doubtful = [each for each in kept if saved_ms[each.task.name] < clear_ms]
-        for winner in doubtful:
+        narrowed = False
+        for winner in [each for each in kept if saved_ms[each.task.name] < clear_ms]:
             if len(kept) == 1 or gate.seconds_left < 1.5 * trial_seconds + RACE_SECONDS:
                 break
             on_stage(Stage(name="Confirming", detail=f"the whole model without {winner.task.name}"))
@@ -63,12 +65,13 @@ def confirm(
             without = gate.entrant(rest)
             if why := gate.reason_to_drop(ours, without):
                 kept, dropped[winner.task.name], ours, without = rest, why, without, ours
+                narrowed = True
             without.close()
-        if dropped:
+        if narrowed:  # a new race, since the one that chose this set favours it
             race = gate.race({"ours": ours})
         if why := gate.objection(race):
             kept, dropped = [], dropped | {each.task.name: why for each in kept}
-        return gate.confirmation(race, kept, dropped)
+        return gate.confirmation(race, winners, kept, dropped)
 
 
 class _Gate:
@@ -80,6 +83,7 @@ class _Gate:
         self.name, self.inputs = workload.name, workload.inputs.tensors()
         self.packed = shipping.pack((workload.model, workload.inputs))
         self.mode = "default"
+        self.must_finish = False  # once something is known of the kernels, the deadline must not discard it
         self.baselines: dict[str, Entrant] = {}
         self.expected: list[Tensor] = []
         self.compile_errors: list[float] = []
@@ -97,14 +101,14 @@ class _Gate:
             race = self.race({"rival": rival}, timed="compile" in self.baselines)
             if "compile" not in self.baselines:
                 self._require(race, "rival", "under torch.compile")
-                self.expected = race["eager"].outputs
+                self.expected = race["eager"].outputs[:-1]
             elif race["rival"].error or race.ratio("compile", "rival").value <= 1:
                 rival.close()
                 continue
             else:
                 self.baselines["compile"].close()
             self.baselines["compile"], self.mode = rival, mode
-            self.compile_errors = _differences(race["rival"].outputs, self.expected)
+            self.compile_errors = self._errors(race, "rival")
             if self.seconds_left < 6 * (time.monotonic() - started):
                 break
         if not self.expected:
@@ -123,20 +127,22 @@ class _Gate:
         """Short races, pooled: gains in a whole model are small, and need more rounds than a kernel's."""
         entrants = {**(self.baselines if baselines else {}), **others}
         race, end = self._run(entrants, 1e-3 if timed else 0), min(time.monotonic() + RACE_SECONDS, self.deadline)
-        for name in entrants.keys() - others.keys():
-            self._require(race, name, "in a worker")
         results = race.results.values()
         while timed and time.monotonic() < end and all(0 < len(each.samples) < ROUNDS for each in results):
-            for name, more in self._run(entrants, end - time.monotonic()).results.items():
+            for name, more in self._run(entrants, max(end - time.monotonic(), 1e-3)).results.items():
                 race[name].samples += more.samples
                 race[name].error = more.error
             if any(each.error for each in results):
                 break
+        for name in entrants.keys() - others.keys():
+            self._require(race, name, "in a worker")
         return race
 
     def _run(self, entrants: Mapping[str, Entrant], seconds: float) -> Race:
         for entrant in entrants.values():
             entrant.timeout = min(max(self.seconds_left, 0) + RACE_SECONDS, 3600)
+        if self.must_finish:
+            return self.harness.race(entrants, self.inputs, seconds=seconds)
         race = self.harness.race(entrants, self.inputs, seconds=seconds) if self.seconds_left > -RACE_SECONDS else None
         if race is None or (self.seconds_left < 0 and any(each.error for each in race.results.values())):
             raise NotConfirmed("the time ran out; `autokernel export` finishes the job")
@@ -146,11 +152,18 @@ class _Gate:
         if error := race[name].error:
             raise NotConfirmed(f"the model fails {how} even without our kernels ({error[:500]})")
 
+    def _errors(self, race: Race, name: str) -> list[float]:
+        return _differences(race[name].outputs[:-1], self.expected)
+
+    def unused(self, race: Race, winners: Sequence[Winner]) -> list[str]:
+        hits = race["ours"].outputs[-1].flatten().tolist() if race["ours"].outputs else []
+        return [winner.task.name for winner, count in zip(winners, hits, strict=False) if not count]
+
     def fault(self, race: Race, name: str) -> str | None:
         """Why an entrant's output cannot be used, if it cannot."""
         if error := race[name].error:
             return f"the whole model fails: {error[:500]}"
-        found = _differences(race[name].outputs, self.expected)
+        found = self._errors(race, name)
         tf32 = self.harness.settings.precision is Precision.TF32
         for index, (ours, theirs, expected) in enumerate(zip(found, self.compile_errors, self.expected, strict=True)):
             floor = max(_FLOORS.get(expected.dtype, _COARSE_FLOOR), _COARSE_FLOOR if tf32 else 0)
@@ -173,8 +186,11 @@ class _Gate:
         gain = race.ratio("without", "ours").value
         return None if gain > 1 else f"it wins alone, but the whole model runs at {gain:.3f}x with it"
 
-    def confirmation(self, race: Race, kept: Sequence[Winner], dropped: dict[str, str]) -> Confirmation:
+    def confirmation(
+        self, race: Race, judged: Sequence[Winner], kept: Sequence[Winner], dropped: dict[str, str]
+    ) -> Confirmation:
         common = Confirmation(
+            judged={each.task.name: each.digest for each in judged},
             kept=tuple(each.task.name for each in kept),
             dropped=dropped,
             eager_ms=_median_ms(race, "eager"),
@@ -190,24 +206,30 @@ class _Gate:
             "time_ms": _median_ms(race, "ours"),
             "speedup": Speedup(eager=eager.value, compile=compiled.value),
             "intervals": Intervals(eager=eager.interval, compile=compiled.interval),
-            "error": _finite(max(_differences(race["ours"].outputs, self.expected))),
+            "error": _finite(max(self._errors(race, "ours"))),
         }
         return common.model_copy(update=gains)
 
 
 def _runnable(packed: bytes, mode: str | None, library: Path | None) -> Callable[..., list[Tensor]]:
-    """Runs in the worker."""
+    """Runs in the worker. The result returns the model's outputs, and then each kernel's hits in the first call."""
     model, template = shipping.unpack(packed)
-    if library is not None:
-        model = apply(model, library)
+    splicer = library and Splicer(read_library(library))
+    if splicer:
+        model = attach(model, splicer)
     elif mode is not None:
         model = compile_in_place(model, mode=mode)
+    hits: list[Tensor] = []
 
     def call(*tensors: Tensor) -> list[Tensor]:
         rest = iter(tensors)
         inputs = template.map(lambda _: next(rest))
         torch.compiler.cudagraph_mark_step_begin()
-        return list(leaves(model(*inputs.args, **inputs.kwargs)))
+        outputs = list(leaves(model(*inputs.args, **inputs.kwargs)))
+        if not hits:
+            counts = [op.hits for op in splicer.ops] if splicer else [0]
+            hits.append(torch.tensor(counts, device=tensors[0].device))
+        return outputs + hits
 
     return call
 

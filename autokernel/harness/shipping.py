@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,11 +18,29 @@ import cloudpickle
 from autokernel.errors import NotConfirmed
 from autokernel.graphs.load import describe, is_installed
 
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Leaves out the environment's secrets, which a module of settings that the model reads may hold too."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.secrets = [text for name, text in os.environ.items() if _SECRET_NAME.search(name) and len(text) >= 12]
+
+    def persistent_id(self, thing: object) -> str | None:
+        return "secret" if isinstance(thing, str) and any(secret in thing for secret in self.secrets) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, _: object) -> str:
+        return ""
+
 
 def pack(thing: object) -> bytes:
     """Pickle `thing`, with the user's own classes and functions by value, so that their files need not run again."""
     buffer = io.BytesIO()
-    pickler = cloudpickle.Pickler(buffer)
+    pickler = _Pickler(buffer)
     try:
         with _by_value():
             pickler.dump(thing)
@@ -31,7 +51,7 @@ def pack(thing: object) -> bytes:
 
 
 def unpack(packed: bytes) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(packed))
+    unpickler = _Unpickler(io.BytesIO(packed))
     thing = unpickler.load()
     for namespace in unpickler.load():  # Dynamo finds a function's globals by importing its module
         if name := namespace.get("__name__"):

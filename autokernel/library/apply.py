@@ -18,9 +18,9 @@ from autokernel.graphs.dynamo import UNTRACEABLE, lower
 from autokernel.graphs.ops import tensors_of
 from autokernel.hardware.targets import resolve_target
 from autokernel.library.folder import Library, read_library
-from autokernel.library.op import KernelOp, note_training
+from autokernel.library.op import KernelOp, note_change
 from autokernel.library.splice import match, splice
-from autokernel.records import Evidence, digest
+from autokernel.records import Evidence, Precision, digest
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -81,6 +81,8 @@ class Splicer:
         device, *others = devices
         if others or device.type != ("cpu" if made_for.gpu is None else "cuda"):
             obstacle = f"it was made for {made_for.hardware}, and the model runs on {device}"
+        elif made_for.gpu and self.library.manifest.precision is Precision.TF32 and not _allows_tf32():
+            obstacle = 'it was made with --precision tf32: call torch.set_float32_matmul_precision("high")'
         elif self.unmeasured:
             return True
         elif op.kernel.entry.evidence is not Evidence.MEASURED:
@@ -102,9 +104,13 @@ class Splicer:
             warnings.warn(f"No kernel of {self.library.path} is in use: {why}. torch.compile runs alone.", stacklevel=3)
 
 
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def _noting_training(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        note_training()
+        note_change()
         return compiled(*args)
 
     return run
@@ -133,15 +139,20 @@ def apply(model: Model, library: str | Path, *, unmeasured: bool = False) -> Mod
         raise InputError(
             f"Cannot apply a library to a {type(model).__name__}.", "Pass a torch.nn.Module or a function."
         )
-    splicer = Splicer(read_library(library), unmeasured)
-    module = getattr(model, "_orig_mod", None)
-    if isinstance(module, nn.Module):
+    if isinstance(getattr(model, "_orig_mod", None), nn.Module):
         raise InputError("The model is already wrapped by torch.compile.", "Pass the module itself: apply compiles it.")
+    return attach(model, Splicer(read_library(library), unmeasured))
+
+
+def attach(model: Model, splicer: Splicer) -> Model:
     compiled = compile_in_place(model, backend=splicer)
-    if isinstance(model, nn.Module):
-        model._compiled_call_impl = _watched(model, model._compiled_call_impl, splicer)
-        return model
-    return cast(Model, _watched(model, compiled, splicer))
+    if not isinstance(model, nn.Module):
+        return cast(Model, _watched(model, compiled, splicer))
+    model._compiled_call_impl = _watched(model, model._compiled_call_impl, splicer)
+    for module in model.modules():  # a tensor made in inference mode has no version to show that it was reloaded
+        if any(weight.is_inference() for weight in (*module.parameters(False), *module.buffers(False))):
+            module.register_load_state_dict_post_hook(note_change)
+    return cast(Model, model)
 
 
 def _watched(model: Any, compiled: Any, splicer: Splicer) -> Callable[..., Any]:
@@ -154,7 +165,7 @@ def _watched(model: Any, compiled: Any, splicer: Splicer) -> Callable[..., Any]:
         if torch.compiler.is_compiling() or training == getattr(model, "training", False):
             return compiled(*args, **kwargs)
         first, training = training is None, getattr(model, "training", False)
-        note_training()
+        note_change()
         result = compiled(*args, **kwargs)
         if first:
             splicer.warn_if_idle()

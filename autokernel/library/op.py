@@ -25,18 +25,18 @@ from autokernel.records import digest
 
 _ALIGNMENT = 16  # bytes. Kernels are verified on aligned tensors, and may use 128-bit loads.
 _REGISTRY = torch.library.Library("autokernel", "FRAGMENT")  # `define` costs a call far less than `custom_op`
-_training_spells = 0
+_unseen_changes = 0
 
 
-def note_training(*_: object) -> None:
+def note_change(*_: object) -> None:
     """Make every op rebuild. Fused optimizers change weights without changing their versions or addresses."""
-    global _training_spells
-    _training_spells += 1
+    global _unseen_changes
+    _unseen_changes += 1
 
 
 @cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(note_training)
+    register_optimizer_step_post_hook(note_change)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _Instance:
 
 def _stamp(weights: Sequence[torch.Tensor]) -> list[int]:
     versions = [0 if weight.is_inference() else weight._version for weight in weights]
-    return [_training_spells, *versions, *[weight.data_ptr() for weight in weights]]
+    return [_unseen_changes, *versions, *[weight.data_ptr() for weight in weights]]
 
 
 class KernelOp:

@@ -40,11 +40,7 @@ def profile(
     deadline = time.monotonic() + seconds
     on_stage(Stage(name="Capturing", detail=workload.name))
     regions = [_saved(region, folder) for region in capture(workload)]
-    if not regions:
-        raise ModelError(
-            f"{workload.name} has no tensor work that can be captured.",
-            "Check that it computes with torch on its inputs; TORCH_LOGS=graph_breaks shows what Dynamo skips.",
-        )
+    _require_some(regions, workload)
     bounds = {region.task.name: task_bound(region.task, target, precision) for region in regions}
     if not target.present:
         return Profile(model=workload.name, target=target, regions=_rank_by_bound(regions, bounds))
@@ -52,6 +48,7 @@ def profile(
     eager_ms = _time_eager(workload, target)
     baselines = _time_regions(regions, harness, deadline, on_stage)
     regions = [region for region in regions if region.task.name in baselines]
+    _require_some(regions, workload)
     # What no region holds (random numbers, mutation, Python between graphs) is what is left of the eager time.
     outside_ms = max(0.0, eager_ms - sum(region.calls * baselines[region.task.name].eager_ms for region in regions))
     total_ms = outside_ms + sum(region.calls * baselines[region.task.name].best_ms for region in regions)
@@ -68,6 +65,14 @@ def profile(
         eager_ms=eager_ms,
         amdahl_limit=total_ms / left_ms if left_ms > 0 else None,
     )
+
+
+def _require_some(regions: list[Captured], workload: Workload) -> None:
+    if not regions:
+        raise ModelError(
+            f"{workload.name} has no tensor work that a kernel could take over.",
+            "Any warnings above say what was left out, and TORCH_LOGS=graph_breaks shows what Dynamo skips.",
+        )
 
 
 def _saved(region: Captured, folder: Path) -> Captured:
@@ -120,7 +125,7 @@ def _time_regions(
         for region in regions
         if region.task.name in baselines
     }
-    large = [region for region in regions if spent.get(region.task.name, 0) >= WORTH_COMPILING * sum(spent.values())]
+    large = [region for region in regions if spent.get(region.task.name, -1) >= WORTH_COMPILING * sum(spent.values())]
     for done, region in enumerate(sorted(large, key=lambda region: -spent[region.task.name]), 1):
         if time.monotonic() < deadline:
             on_stage(Stage(name="Timing torch.compile", detail=f"{region.task.name} ({done} of {len(large)})"))
@@ -138,21 +143,3 @@ def _time_eager(workload: Workload, target: Target) -> float:
             torch.cuda.synchronize(target.device)
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e3
-
-
-def save(found: Profile, folder: Path) -> None:
-    try:
-        (folder / "profile.part").write_text(found.model_dump_json(indent=2), encoding="utf-8")
-        (folder / "profile.part").replace(folder / "profile.json")
-    except OSError as failure:
-        raise MachineError(f"Cannot write to {folder}: {failure.strerror}.", "Free some space.") from None
-
-
-def load(folder: Path) -> Profile | None:
-    """The profile that was saved in `folder`, which may have been moved since."""
-    try:
-        found = Profile.model_validate_json((folder / "profile.json").read_bytes())
-    except FileNotFoundError:
-        return None
-    regions = [region.model_copy(update={"task": folder / "tasks" / region.task.name}) for region in found.regions]
-    return found.model_copy(update={"regions": tuple(regions)})

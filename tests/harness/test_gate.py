@@ -19,6 +19,7 @@ CPU = resolve_target("cpu")
 KERNELS = {
     "right": ("linear", "return linear_1", "return x0.clone()"),  # the weight is the identity
     "slow": ("softmax", "return softmax_1", "__import__('time').sleep(0.02); return softmax_1"),
+    "stray": ("tanh", "", ""),
     "wrong": ("softmax", "return softmax_1", "return softmax_1 * 1.01"),
 }
 
@@ -36,7 +37,8 @@ class Model(nn.Module):
 @pytest.fixture(scope="module")
 def confirm():
     workload = Workload("model", Model(), Arguments((torch.randn(256, 2048),), {"scale": 2.0}))
-    tasks = {region.task.name: region.task for region in capture(workload)}
+    regions = capture(workload) + capture(Workload("other", lambda x: x.tanh(), Arguments.of(torch.randn(4, 4))))
+    tasks = {region.task.name: region.task for region in regions}
     unknown = {"calls": 1, "share": 0, "time_ms": 0, "bound_ms": 0, "limited_by": "memory", "recoverable_ms": 0}
     profile = Profile(
         model="model", target=CPU, regions=[RankedRegion(name=name, task=name, **unknown) for name in tasks]
@@ -89,3 +91,17 @@ def test_a_model_that_cannot_be_sent_says_why():
     model.lock = threading.Lock()
     with pytest.raises(NotConfirmed, match=r"cannot be pickled.*lock"):
         shipping.pack(model)
+
+
+def test_a_key_that_the_model_holds_is_not_sent(monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "made-up-for-this-test")
+    model = nn.Linear(2, 2)
+    model.header = "Bearer made-up-for-this-test"
+    packed = shipping.pack(model)
+    assert b"made-up-for-this-test" not in packed
+    assert torch.equal(shipping.unpack(packed).weight, model.weight)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_the_model_never_calls_is_dropped(confirm):
+    assert confirm("right", "stray").dropped == {"tanh": "the compiled model never calls it"}
