@@ -203,7 +203,8 @@ class Forward:
             if size != 1:
                 targets[dim] = self.names.new(f"{name}_stride{dim}")
                 if stride in (0, 1):
-                    checks.append(f"({targets[dim]} == {stride} or {python(size)} == 1)")
+                    check = f"{targets[dim]} == {stride}"
+                    checks.append(check if size.is_number else f"({check} or {python(size)} == 1)")
                 else:
                     values = self.sizes.hint(stride), self.sizes.typical(stride), self.sizes.most(stride)
                     strides[dim] = self.strides[targets[dim]] = self.sizes.symbol(targets[dim], *values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import inspect
 import json
 import re
@@ -84,12 +85,13 @@ class Skeleton:
         only_forward -= set[str]().union(*map(_mentioned, others))
         unused = [each for name, each in methods.items() if name in only_forward and not each.decorator_list]
         self.model.body = [each for each in others if each not in unused and not isinstance(each, ast.Pass)]
-        for each in [self.model, *methods.values()]:
-            if ast.get_docstring(each) is not None:
-                each.body = each.body[1:] or [ast.Pass()] * (each is not self.model)
+        if ast.get_docstring(self.model) is not None:
+            del self.model.body[0]
 
     def with_forward(self, body: list[str], settings: list[str]) -> str:
-        header = ast.unparse(ast.ClassDef(**vars(self.model) | {"body": [ast.Pass()]})).removesuffix("\n    pass")
+        empty = copy.copy(self.model)
+        empty.body = []
+        header = ast.unparse(empty)
         members = {getattr(each, "name", id(each)): ast.unparse(each) for each in self.model.body}
         if settings:
             inherited = "def __init__(self, *args, **kwargs):\n    super().__init__(*args, **kwargs)"

@@ -6,6 +6,7 @@ that the generated `forward` checks on every call.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,10 +33,11 @@ def python(size: Size) -> str:
 
 
 def _grouped(size: Size, needed: bool) -> str:
-    if isinstance(size, sympy.Add) and (number := size.as_coeff_Add()[0]):
-        text = f"{_grouped(size - number, False)} {'-' if number < 0 else '+'} {abs(number)}"
-        return f"({text})" if needed else text
-    text = str(PythonPrinter().doprint(size)).replace("**", "^").replace("*", " * ").replace("^", " ** ")
+    if _is_rational(size):
+        text = str(size if size.is_Add and len(size.free_symbols) < 2 else min(size, size.factor(), key=sympy.count_ops))
+    else:
+        text = PythonPrinter().doprint(size)
+    text = re.sub(r"\s*(\*+)\s*", r" \1 ", text)
     return f"({text})" if needed else text
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Max
 
 from autokernel.errors import CannotLower
@@ -27,7 +28,7 @@ class Symbols:
             for node in trace.graph.nodes
             if ops.kind(node) in (ops.Kind.PRODUCT, ops.Kind.OTHER)
             for tensor in ops.tensors_of(node)
-            for size in tensor.shape
+            for size in pytree.tree_leaves(tuple(tensor.shape))
             if isinstance(size, torch.SymInt)
             for part in size.node.expr.atoms(FloorDiv)
         } - {

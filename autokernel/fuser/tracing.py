@@ -123,7 +123,7 @@ class _Tracer:
         found = {}
         for owner, module in modules(self.model) if self.open_attributes else ():
             for name, held in vars(module).items():
-                if name == "normalized_shape" or not type(module).__module__.startswith("torch."):
+                if name in ("normalized_shape", "num_features") or not type(module).__module__.startswith("torch."):
                     for path, size in pytree.tree_flatten_with_path(held)[0] if _is_plain(held) else ():
                         source = attribute(owner, name) + pytree.keystr(path)
                         if type(size) is int and size > 1:
@@ -203,7 +203,7 @@ class _Tracer:
             raise
         except Exception as failure:  # the task's own code runs here
             raise _Untraceable(describe(failure)) from failure
-        guards = [guard.expr for guard in self.env.guards if not _only_excludes_one(guard.expr)]
+        guards = [guard.expr for guard in self.env.guards if not _only_picks_a_path(guard.expr)]
         return Trace(
             module.graph,
             {node: source for node, source in placeholders.items() if node.users},
@@ -223,11 +223,13 @@ class _Tracer:
         )
 
 
-def _only_excludes_one(guard: Any) -> bool:
-    """Torch's ops ask whether a size is 0 or 1 to choose strides or a fast path. The values do not depend on it."""
-    if isinstance(guard, sympy.Ne):
-        return guard.rhs in (0, 1) or guard.lhs in (0, 1)
-    return isinstance(guard, sympy.And | sympy.Or) and any(map(_only_excludes_one, guard.args))
+def _only_picks_a_path(guard: Any) -> bool:
+    """Torch's ops ask whether a size is 1, or which stride is larger, to choose a path. No value depends on it."""
+    if isinstance(guard, sympy.And | sympy.Or):
+        return any(map(_only_picks_a_path, guard.args))
+    if isinstance(guard, sympy.Ne | sympy.Eq):
+        return isinstance(guard, sympy.Ne)
+    return any(len(term.free_symbols) > 1 for term in guard.atoms(sympy.Mul))
 
 
 def _simplify(module: fx.GraphModule) -> None:
@@ -238,6 +240,8 @@ def _simplify(module: fx.GraphModule) -> None:
         return ops.value(node) if isinstance(ops.value(node), (*_SYMBOLIC, int, float)) else node
 
     for node in list(graph.nodes):
+        if ops.op_name(node).startswith("rand"):
+            raise CannotLower(f"{node.target} is random.")
         node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), inlined)
         if node.op == "get_attr":
             constant = getattr(module, node.target)

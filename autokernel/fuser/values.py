@@ -177,8 +177,8 @@ def _divide(index: Index, divisor: Size, sizes: Sizes) -> tuple[Index, Index]:
                 run = ratio(divisor, factor)
                 if sizes.divides(run, axis.size):
                     raise _Refine(axis, run, split=True)
-    whole, by = ir.position(index), ir.constant(divisor)
-    return Index.of(ir.op("quot", whole, by)), Index.of(ir.op("rem", whole, by))
+    operands = ir.position(index), ir.constant(divisor)
+    return Index.of(ir.op("quot", *operands)), Index.of(ir.op("rem", *operands))
 
 
 def reshape(value: Value, shape: Shape, sizes: Sizes) -> Value:

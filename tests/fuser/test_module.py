@@ -86,6 +86,7 @@ def test_calls_that_the_kernel_cannot_serve_are_refused():
         ("x.exp() if x.shape[0] > 4 else x", (3, 8)),
         ("x.squeeze().sum(0)", (1, 8)),
         ("x[:2] * 2", (1, 8)),
+        ("x.flatten()[:100] * 2", (20, 8)),
         ("x[:, :4] + x[:, -4:]", (6, 3)),
     ],
 )

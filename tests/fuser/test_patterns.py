@@ -126,6 +126,7 @@ PATTERNS = {
         "pass",
         1,
     ),
+    "windows": ("x.unfold(1, 3, 2).unfold(3, 2, 1).amax((-1, -2))", IMAGE, "pass", 1),
     "returns_a_view": ("(x + y).transpose(1, 2)[:, ::2], {'same': x}", Y, "pass", 1),
 }
 QUICK = ("add_layer_norm", "rotary", "cross_entropy", "softmax_of_middle")

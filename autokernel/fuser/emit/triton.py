@@ -99,10 +99,11 @@ class TritonWriter(Writer):
 
     def operation(self, value: Op) -> Text:
         name, args = value.name, value.args
-        if name == "quot":
-            return self.infix("div", *self._operands(args), sign="//")  # type: ignore[misc]
-        if self.is_infix(value) or name == "rounded_sub":
-            return self.infix(name.removeprefix("rounded_"), *self._operands(args))  # type: ignore[arg-type]
+        if self.is_infix(value) or name in ("quot", "rounded_sub"):
+            left, right = self._operands(args)
+            if name == "quot":
+                return self.infix("div", left, right, sign="//")
+            return self.infix(name.removeprefix("rounded_"), left, right)
         if name == "neg" and value.kind is Kind.FLOAT:  # Triton's own minus is 0 - x, which loses the sign of zero
             return self.infix("mul", Text("-1.0", UNARY), self.value(args[0]))
         if name in ("neg", "not"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -105,7 +106,20 @@ def _start(x: Value, dim: int, start: Operand, sizes: Sizes) -> Size:
 
 @rule("slice")
 def sliced(call: Call, x: Value, dim: int = 0, start: Operand = None, end: Operand = None, step: Size = 1) -> Value:
-    return window(x, x.dim(dim), _start(x, dim, start, call.sizes), call.shape[dim], call.sizes, step)
+    first = _start(x, dim, start, call.sizes)
+    if end is not None and end != sys.maxsize:  # whether the slice is cut short must not change from call to call
+        last = _start(x, dim, end, call.sizes)
+        if not call.sizes.at_most(last, x.shape[dim]):
+            call.sizes.at_most(x.shape[dim], last)
+    return window(x, x.dim(dim), first, call.shape[dim], call.sizes, step)
+
+
+@rule("unfold")
+def unfold(call: Call, x: Value, dim: int, size: Size, step: Size) -> Value:
+    if not x.shape or not call.sizes.at_most(sympy.sympify(size), x.shape[dim]):
+        raise CannotLower("its window does not fit")
+    dim = x.dim(dim)
+    return Value(call.shape, x.kind, lambda point: x.at(with_index(point[:-1], dim, point[dim] * step + point[-1])))
 
 
 @rule("narrow")

@@ -83,7 +83,7 @@ RULES["argmin"] = lambda call, *args: _extreme("min", *args)[1]
 
 @rule("var_mean")
 def var_mean(
-    call: Call, x: Value, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, correction: Operand = None
+    call: Call, x: Value, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Operand = None
 ) -> tuple[Value, Value]:
     if isinstance(dim, bool):  # the overload without dimensions
         dim, unbiased = None, dim
