@@ -1,0 +1,32 @@
+"""docs/gpu.md lists every file whose calls only a GPU reaches."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+GPU_CALL = re.compile(r"torch\.cuda\.\w|torch\._C\._cuda_|\b(?:pynvml|cupy)\.\w|\b(?:import|from) (?:pynvml|cupy)\b")
+# These imitate a GPU, and run only without one.
+STAND_INS = {
+    "autokernel/backends/cuda/stand_in.py",
+    "autokernel/backends/pretend.py",
+    "autokernel/backends/pretend_cuda.py",
+}
+
+
+def listed():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8"), re.MULTILINE)
+    return {name for row in rows for name in re.findall(r"`(\S+\.py)`", row)}
+
+
+def test_every_file_with_gpu_calls_is_listed():
+    calling = {
+        path.relative_to(ROOT).as_posix()
+        for path in (ROOT / "autokernel").rglob("*.py")
+        if GPU_CALL.search(path.read_text(encoding="utf-8"))
+    }
+    assert "autokernel/harness/devices.py" in calling
+    assert calling - STAND_INS - listed() == set()
+
+
+def test_every_listed_file_exists():
+    assert [name for name in listed() | STAND_INS if not (ROOT / name).is_file()] == []
