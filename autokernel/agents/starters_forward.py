@@ -142,9 +142,8 @@ class _Forward:
             *(f"{k}={v!r}" for k, v in options.items()),
         ]
         text = f"{self.kernel}({', '.join(arguments)})"
-        left = call.operands.get("a") or (call.operands["x"] if self.kernel == "gated_mlp" else None)
-        if left is not None and shape(left)[:-1] != shape(result)[:-1] and len(shape(left)) == 2:
-            return f"{text}.view({self.leading_sizes(result)}, -1)"  # the graph reshapes before its activation
+        if call.reshaped:
+            return f"{text}.view({self.leading_sizes(result)}, -1)"
         return text
 
     def lay_out(self, node: fx.Node, natural: Shape) -> None:
@@ -159,7 +158,7 @@ class _Forward:
         return f"*{self.names[alike[0]]}.shape[:-1]" if alike else ", ".join(map(str, shape(node)[:-1]))
 
     def glue(self, node: fx.Node) -> str:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.name)  # type: ignore[misc]
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.name)
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         if op_name(node) in RESHAPES:
@@ -193,13 +192,9 @@ def _attention_order(node: fx.Node, device: str) -> Shape:
 
     def small(source: fx.Node) -> torch.Tensor:
         real = value(source)
-        caps = (
-            (2, real.shape[-3], 16, 16 if source not in node.args[:3] else real.shape[-1])
-            if real.dim() > 2
-            else (16, 16)
-        )
-        sizes = list(map(min, real.shape, caps[-real.dim() :]))
+        caps = (2, real.numel(), 16, real.numel() if source in node.args[:3] else 16)  # heads and their width stay
+        sizes = [min(size, cap) for size, cap in zip(real.shape, caps[-real.dim() :], strict=True)]
         return torch.empty_permuted(sizes, memory_order(real), dtype=real.dtype, device=device).fill_(1)
 
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), small)  # type: ignore[misc]
-    return memory_order(torch.nn.functional.scaled_dot_product_attention(*args, **kwargs))
+    given: Any = fx.node.map_arg((node.args, node.kwargs), small)
+    return memory_order(torch.nn.functional.scaled_dot_product_attention(*given[0], **given[1]))

@@ -83,7 +83,7 @@ class Cone:
     def constants(self) -> list[float]:
         """The finite, positive numbers that the ops were given."""
         scalars = (arg for node in self.inner for arg in (*node.args, *node.kwargs.values()))
-        numbers = [float(arg) for arg in scalars if type(arg) in (int, float)]
+        numbers = [float(arg) for arg in scalars if isinstance(arg, int | float)]
         return list(dict.fromkeys(number for number in numbers if 0 < number < float("inf")))
 
     def factors(self) -> list[float]:
@@ -119,5 +119,6 @@ def expansion(node: fx.Node) -> list[int]:
 
 def memory_order(tensor: torch.Tensor) -> Shape:
     """The dimensions from outermost to innermost. Those of size 1 keep their places."""
-    real = iter(sorted((dim for dim, size in enumerate(tensor.shape) if size > 1), key=lambda dim: -tensor.stride(dim)))
+    strides = tensor.stride()
+    real = iter(sorted((dim for dim, size in enumerate(tensor.shape) if size > 1), key=lambda dim: -strides[dim]))
     return tuple(next(real) if size > 1 else dim for dim, size in enumerate(tensor.shape))

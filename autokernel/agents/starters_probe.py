@@ -35,6 +35,7 @@ class Call:
     formula: Callable[..., Any]  # what the launcher computes, in torch; takes the operands and the options
     tiny: Mapping[fx.Node, Shape]  # the shape at which to try each operand
     transposed: frozenset[str] = frozenset()  # the operands that are passed as .T
+    reshaped: bool = False  # the graph regroups a product's rows before its activation
     lengths: Mapping[int, int] = field(default_factory=dict)  # real -> tiny, for masks that the graph itself makes
     labels: tuple[int, ...] = ()  # the values of an integer operand
 
@@ -71,7 +72,7 @@ def _close(found: torch.Tensor, wanted: torch.Tensor) -> bool:
     if found.numel() != wanted.numel():
         return False
     typical = float(wanted.nan_to_num(0, 0, 0).abs().mean())
-    return torch.allclose(found.flatten(), wanted.flatten(), TOLERANCE, TOLERANCE * typical, equal_nan=True)
+    return torch.allclose(found.flatten().double(), wanted.flatten(), TOLERANCE, TOLERANCE * typical, equal_nan=True)
 
 
 def _run(call: Call, scale: float) -> _Values | None:

@@ -92,10 +92,9 @@ def read_matmul(result: fx.Node) -> Iterator[Call]:
     if found := _with_biases(result, 1):
         (product,), biases, tiny = found
         operands = {"a": product.left, "b": product.right, **dict(zip(["bias"], biases, strict=False))}
+        transposed, reshaped = frozenset(["b"] * product.transposed), shape(product.node) != shape(result)
         for activation in ACTIVATIONS:
-            yield Call(
-                (result,), operands, {"activation": activation}, matmul, tiny, frozenset("b" * product.transposed)
-            )
+            yield Call((result,), operands, {"activation": activation}, matmul, tiny, transposed, reshaped)
 
 
 def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, gate_bias: Any = 0, up_bias: Any = 0, *, activation: str) -> Tensor:
@@ -110,10 +109,11 @@ def read_gated_mlp(result: fx.Node) -> Iterator[Call]:
         return
     for gate, up in itertools.permutations(products):
         transposed = frozenset(["gate"] * gate.transposed + ["up"] * up.transposed)
+        reshaped = shape(gate.node) != shape(result)
         for roles in itertools.permutations(("gate_bias", "up_bias"), len(biases)):
             operands = {"x": gate.left, "gate": gate.right, "up": up.right, **dict(zip(roles, biases, strict=True))}
             for activation in ACTIVATIONS:
-                yield Call((result,), operands, {"activation": activation}, gated_mlp, tiny, transposed)
+                yield Call((result,), operands, {"activation": activation}, gated_mlp, tiny, transposed, reshaped)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *, causal: bool, scale: float | None) -> Tensor:

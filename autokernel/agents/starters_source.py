@@ -101,7 +101,8 @@ def baseline_source(backend: Backend, kernel: str, target: Target | None = None)
 @functools.cache
 def _with_imports(path: Path) -> tuple[list[Statement], list[Statement]]:
     """A file's own statements, and those of the files that it imports relatively."""
-    own, shared = [], {}
+    own: list[Statement] = []
+    shared: dict[str, Statement] = {}
     for statement in statements(path.read_text(encoding="utf-8")):
         if isinstance(statement.node, ast.ImportFrom) and statement.node.level:
             inner, outer = _with_imports(path.parents[statement.node.level - 1] / f"{statement.node.module}.py")
