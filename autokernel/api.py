@@ -16,13 +16,13 @@ from autokernel.agents.llm import connect
 from autokernel.agents.settings import Budget, SearchSettings
 from autokernel.errors import AutokernelError, InputError, MachineError
 from autokernel.graphs.load import Arguments, read_task
-from autokernel.graphs.workload import Workload
+from autokernel.graphs.workload import Workload, allows_tf32
 from autokernel.hardware.targets import resolve_target
 from autokernel.harness.core import Harness
 from autokernel.library.folder import check_destination
 from autokernel.pipeline import Watcher
 from autokernel.profiler.loading import load_for
-from autokernel.records import Profile, Result, Stage, Target, Verdict, digest
+from autokernel.records import Precision, Profile, Result, Stage, Target, Verdict, digest
 from autokernel.report.page import write_report
 from autokernel.settings import RunSettings, read_settings
 from autokernel.starting import absolute_spec, read_starts, user_candidate
@@ -65,7 +65,7 @@ def start(
     _check_settings(settings, target)
     workload = workload or _load(settings, target, watch)
     assert workload is not None
-    workload.run()
+    settings = _tried(workload, target, settings)
     with open_store(settings.runs_dir) as store, Harness(target, settings.harness) as harness:
         run = store.create_run("optimize", workload.name, target, _portable(settings))
         return _finish(run, workload, harness, settings, watch)
@@ -99,7 +99,7 @@ def profile(settings: RunSettings, watch: Watcher) -> tuple[str, Profile]:
     target = resolve_target(settings.target)
     workload = _load(settings, target, watch)
     assert workload is not None
-    workload.run()
+    settings = _tried(workload, target, settings)
     trusting = settings.harness.model_copy(update={"sandbox": False})  # no candidate runs
     with open_store(settings.runs_dir) as store, Harness(target, trusting) as harness:
         run = store.create_run("profile", workload.name, target, _portable(settings))
@@ -146,6 +146,12 @@ def _load(settings: RunSettings, target: Target, watch: Watcher) -> Workload | N
         return None
     watch(Stage(name="Loading", detail=str(settings.model.path)))
     return load_for(settings.model, target)
+
+
+def _tried(workload: Workload, target: Target, settings: RunSettings) -> RunSettings:
+    """Run the model once, so that its errors come before a run is made. If it uses TF32, so must the baselines."""
+    workload.run()
+    return settings.changed({"precision": Precision.TF32}) if target.gpu and allows_tf32() else settings
 
 
 def _portable(settings: RunSettings) -> dict[str, Any]:

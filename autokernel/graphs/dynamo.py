@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
@@ -27,9 +28,15 @@ def lower(module: fx.GraphModule, example_inputs: Sequence[Any]) -> tuple[fx.Gra
     with mode:
         lowered = make_fx(module, pre_dispatch=True)(*fakes)
     tidy(lowered)
+    # Inductor tells weights from inputs by Dynamo's marks. Without them a CUDA graph would copy the weights each call.
+    own = [*lowered.named_parameters(remove_duplicate=False), *lowered.named_buffers(remove_duplicate=False)]
+    lowered._param_name_to_source = {name: ConstantSource(name) for name, _ in own}  # type: ignore[assignment]
+    lowered.meta["dynamo_compile_id"] = module.meta["dynamo_compile_id"]
     weights = set()
     for node, original, example in zip(lowered.graph.find_nodes(op="placeholder"), given, example_inputs, strict=True):
-        static = original.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")  # how Dynamo marks buffers
+        node._dynamo_source = original._dynamo_source
+        node.meta["tensor_dict"] = original.meta.get("tensor_dict", {})
+        static = node.meta["tensor_dict"].get("_dynamo_static_input_type")  # how Dynamo marks buffers
         if (isinstance(example, nn.Parameter) or static) and _stays_fixed(node):
             weights.add(node)
     return lowered, weights

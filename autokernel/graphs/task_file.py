@@ -81,7 +81,7 @@ def write_task(region: Region, name: str, draws: Mapping[fx.Node, str]) -> Task:
 
 
 def _check_faithful(region: Region, loaded: LoadedTask) -> None:
-    results = [value(node) for node in trace_task(loaded).graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+    results = [value(node) for node in trace_task(loaded).graph.graph.output_node().all_input_nodes]
     found = [(result.dtype, tuple(result.shape)) for result in results]
     wanted = [(value(node).dtype, Layout.of(value(node)).shape) for node in region.outputs]
     if found != wanted or task_key(loaded) != region.key:

@@ -70,7 +70,7 @@ def build_on_meta(loaded: LoadedTask, sizes: Mapping[str, int]) -> tuple[nn.Modu
 
 def trace_task(loaded: LoadedTask, sizes: Mapping[str, int] | None = None) -> Traced:
     model, given = build_on_meta(loaded, sizes or {})
-    specs = []
+    specs: list[pytree.TreeSpec] = []
 
     def run(*tensors: torch.Tensor) -> list[Any]:
         rest = iter(tensors[len(weights) :])

@@ -43,6 +43,11 @@ class Workload:
                 return self.model(*inputs.args, **inputs.kwargs)
 
 
+def allows_tf32() -> bool:
+    """Whether the user's code has let a GPU round float32 products to TF32."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def parse_dtype(text: str) -> torch.dtype:
     name = text.lower().removeprefix("torch.")
     dtype = getattr(torch, _ALIASES.get(name, name), None)
@@ -53,7 +58,8 @@ def parse_dtype(text: str) -> torch.dtype:
 
 def parse_inputs(text: str) -> Arguments:
     """Random inputs for one `--input-shape`. Integers are 0 or 1, which is valid as ids, labels and masks alike."""
-    args, kwargs = [], {}
+    args = []
+    kwargs: dict[str, torch.Tensor] = {}
     for part in "".join(text.split()).strip(";").split(";"):
         found = _SHAPE.fullmatch(part)
         if not found:

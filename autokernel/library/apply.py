@@ -16,6 +16,7 @@ from torch import fx, nn
 from autokernel.errors import InputError
 from autokernel.graphs.dynamo import UNTRACEABLE, lower
 from autokernel.graphs.ops import tensors_of
+from autokernel.graphs.workload import allows_tf32
 from autokernel.hardware.targets import resolve_target
 from autokernel.library.folder import Library, read_library
 from autokernel.library.op import KernelOp, note_change
@@ -81,7 +82,7 @@ class Splicer:
         device, *others = devices
         if others or device.type != ("cpu" if made_for.gpu is None else "cuda"):
             obstacle = f"it was made for {made_for.hardware}, and the model runs on {device}"
-        elif made_for.gpu and self.library.manifest.precision is Precision.TF32 and not _allows_tf32():
+        elif made_for.gpu and self.library.manifest.precision is Precision.TF32 and not allows_tf32():
             obstacle = 'it was made with --precision tf32: call torch.set_float32_matmul_precision("high")'
         elif self.unmeasured:
             return True
@@ -102,10 +103,6 @@ class Splicer:
         if self.ops and not self.spliced:
             why = "; ".join(self.obstacles) or "no region has the ops, dtypes and sizes that they were verified for"
             warnings.warn(f"No kernel of {self.library.path} is in use: {why}. torch.compile runs alone.", stacklevel=3)
-
-
-def _allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _noting_training(compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._functorch.aot_autograd import make_boxed_func
 
 from autokernel.bundled import TASKS
 from autokernel.graphs.capture import capture
+from autokernel.graphs.dynamo import lower
 from autokernel.graphs.workload import load_workload
 from autokernel.records import ModelFile
 from tests.library.making import captured, library_of, spliced
@@ -152,3 +154,21 @@ def test_splicing_a_random_graph_changes_no_result(seed, tmp_path):
     run, ops = spliced(function, library_of(tmp_path, regions))
     torch.testing.assert_close(run(x.clone(), y.clone()), function(x.clone(), y.clone()))
     assert sum(op.hits for op in ops) == sum(region.calls for region in regions) > 0
+
+
+def test_inductor_still_knows_which_inputs_are_weights():
+    from torch._inductor.compile_fx import compile_fx
+
+    seen = []
+
+    def inner(module, inputs, static_input_idxs, **_):
+        seen.append(list(static_input_idxs))
+        return make_boxed_func(module.forward)
+
+    def backend(module, inputs):
+        return compile_fx(lower(module, inputs)[0], list(inputs), inner_compile=inner)
+
+    torch._dynamo.reset()
+    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
+        torch.compile(Norm(), backend=backend)(torch.randn(3, 16))
+    assert seen == [[1, 2]]
