@@ -100,7 +100,11 @@ def _declared(loaded: LoadedTask, traced: dict[str, int]) -> Sizing:
 
     def size_of(source: str, dim: int, size: int) -> int | Variable:
         seen = tuple(sample[source].shape[dim] for sample in samples)
-        return size if len(set(seen)) == 1 or size < 2 else Variable(seen, names.get(seen, "n"), seen[0], seen[1], max(seen))
+        return (
+            size
+            if len(set(seen)) == 1 or size < 2
+            else Variable(seen, names.get(seen, "n"), seen[0], seen[1], max(seen))
+        )
 
     return size_of
 

@@ -155,7 +155,8 @@ class Settler:
             return value.axes == axes and {part.axes for part in _outermost([value])} == {axes}
 
         found = [value for value in ir.walk(nest.roots, lambda value: not belongs(value)) if belongs(value)]
-        return nest.replace(self._store(found, axes, may_split))
+        self._store(found, axes, may_split)
+        return nest.replace(self.temporaries)  # with those that were stored on the way
 
     def _hoist_partial_results(self, nest: Nest, results: Iterable[Expr], rows: frozenset[Axis]) -> Nest:
         partial = [value for value in reductions_in(results) if value.axes > rows]

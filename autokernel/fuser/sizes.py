@@ -34,7 +34,9 @@ def python(size: Size) -> str:
 
 def _grouped(size: Size, needed: bool) -> str:
     if _is_rational(size):
-        text = str(size if size.is_Add and len(size.free_symbols) < 2 else min(size, size.factor(), key=sympy.count_ops))
+        text = str(
+            size if size.is_Add and len(size.free_symbols) < 2 else min(size, size.factor(), key=sympy.count_ops)
+        )
     else:
         text = PythonPrinter().doprint(size)
     text = re.sub(r"\s*(\*+)\s*", r" \1 ", text)

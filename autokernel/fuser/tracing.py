@@ -203,7 +203,7 @@ class _Tracer:
             raise
         except Exception as failure:  # the task's own code runs here
             raise _Untraceable(describe(failure)) from failure
-        guards = [guard.expr for guard in self.env.guards if not _only_picks_a_path(guard.expr)]
+        guards = [guard.expr for guard in self.env.guards if not _only_picks_a_path(guard.expr, str(guard.sloc))]
         return Trace(
             module.graph,
             {node: source for node, source in placeholders.items() if node.users},
@@ -223,13 +223,13 @@ class _Tracer:
         )
 
 
-def _only_picks_a_path(guard: Any) -> bool:
-    """Torch's ops ask whether a size is 1, or which stride is larger, to choose a path. No value depends on it."""
+def _only_picks_a_path(guard: Any, place: str) -> bool:
+    """Torch's ops choose a path by whether a size is 1, a stride is larger or a convolution's batch is big."""
     if isinstance(guard, sympy.And | sympy.Or):
-        return any(map(_only_picks_a_path, guard.args))
+        return any(_only_picks_a_path(part, place) for part in guard.args)
     if isinstance(guard, sympy.Ne | sympy.Eq):
         return isinstance(guard, sympy.Ne)
-    return any(len(term.free_symbols) > 1 for term in guard.atoms(sympy.Mul))
+    return "conv" in place or any(len(term.free_symbols) > 1 for term in guard.atoms(sympy.Mul))
 
 
 def _simplify(module: fx.GraphModule) -> None:

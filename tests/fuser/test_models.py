@@ -14,7 +14,9 @@ from tests.fuser.running import propose, target_for
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "backend"), [("gpt2", Backend.CPP), ("llama", Backend.TRITON), ("bert", Backend.CUDA)])
+@pytest.mark.parametrize(
+    ("model", "backend"), [("gpt2", Backend.CPP), ("llama", Backend.TRITON), ("bert", Backend.CUDA)]
+)
 def test_regions_are_lowered_and_pass_the_harness(model, backend):
     regions = capture(load_workload(ModelFile(path=bundled.TASKS / "models" / f"{model}.py"), "cpu"))
     verdicts = {}

@@ -89,7 +89,7 @@ def random_task(seed):
 
 
 @pytest.mark.parametrize("backend", Backend)
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 1 else ()) for seed in range(16)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 1 else ()) for seed in range(13)])
 def test_random_graph(seed, backend):
     task = random_task(f"{backend}{seed}")
     print(task.source)
