@@ -25,6 +25,7 @@ from autokernel.records import Backend, KernelFacts, Status, Task
 _ELEMENTS = 1 << 20  # of all tensors together, up to which the real sizes are emulated
 _PROGRAMS = 256  # CUDA blocks, whose threads are emulated one by one
 _TRITON_SHARE = 1 / 8  # what one of Triton's programs counts for, since they are emulated in batches
+_ONCE_ELEMENTS = 1 << 24  # up to which a single call is emulated, to settle a doubt
 _MOST_ELEMENTS = 1 << 27  # weights that the task gives no way to shrink
 _MOST_PROGRAMS = 8192
 _SWEEP_GROWTH = 4.5  # captured tasks declare two sizes, each up to twice the timed one
@@ -91,12 +92,16 @@ def judge(
         except Rejected as rejection:
             # A meta tensor has no values, so code that reads one fails there and may still be right.
             if rejection.status is not Status.RUNTIME_ERROR or not _needs_values(rejection):
-                _require_working_task(task, problem_at)
                 raise
             uncompiled = rejection
         sized, programs = _emulated_size(compiler, task, found)
         with pretend.gpu("cpu"):
-            _emulate(site, budget, problem_at(sized), source, found, programs)
+            try:
+                _emulate(site, budget, problem_at(sized), source, found, programs)
+            except Rejected as rejection:
+                if not sized.promised and rejection.status in _FAULTS:
+                    _settle_at_real_sizes(site, budget, task, source, problem_at, found, rejection)
+                raise
         if uncompiled is not None:
             reason = f"It is right in emulation, but cannot be compiled without tensor values. {uncompiled.reason}"
             raise Rejected(Status.UNVERIFIED, reason, "compile")
@@ -114,13 +119,15 @@ def _needs_values(rejection: Rejected) -> bool:
     return "meta" in rejection.reason.lower() or "data-dependent" in rejection.reason
 
 
-def _require_working_task(task: Task, problem_at: Callable[[Sized], Problem]) -> None:
+def require_working_task(task: Task, problem_at: Callable[[Sized], Problem]) -> None:
     """A task that fails on meta tensors may be broken, and that must not be held against the candidate."""
     with pretend.gpu("meta"):
         size = footprint(Sized(task))
-    if size.outputs is None and size.elements <= _MOST_ELEMENTS:
+        sized = Sized(task) if size.outputs or size.elements <= _ELEMENTS else shrink(task, _ELEMENTS)
+        doubtful = not size.outputs and footprint(sized).elements <= _MOST_ELEMENTS
+    if doubtful:
         with pretend.gpu("cpu"):
-            _ = problem_at(Sized(task)).flags
+            _ = problem_at(sized).flags
 
 
 def _programs(kernels: tuple[KernelFacts, ...]) -> float:
@@ -163,15 +170,12 @@ def _emulate(site: Site, budget: Budget, problem: Problem, source: str, found: F
     sized, found.flags = problem.sized, problem.flags
     reduced = bool(sized.declared or sized.constants)
     limit = footprint(sized).activations * (_SWEEP_GROWTH if programs <= _PROGRAMS else 1)
-    with Trial(problem, source, lambda: Remote(site, budget, Mode.EMULATE)) as trial:
+    with Trial(problem, source, _emulator(site, budget)) as trial:
         try:
             trial.run(lambda other: activations(other) <= limit, sizes_must_hold=reduced and sized.promised)
         except Rejected as rejection:
             if reduced:
                 rejection.reason = f"Emulated at {sized}. {rejection.reason}"
-            if not sized.promised and rejection.status in _FAULTS:
-                rejection.status = Status.UNVERIFIED
-                rejection.reason += "\nThe task never promised these sizes, so the kernel may be right at its own."
             raise
         finally:
             found.warnings |= trial.warnings
@@ -180,6 +184,33 @@ def _emulate(site: Site, budget: Budget, problem: Problem, source: str, found: F
     found.exact_shapes_only = trial.exact_shapes_only or not sized.promised
     counted = {(kernel.backend, kernel.name): kernel for kernel in trial.kernels}
     found.kernels = tuple(_with_traffic(kernel, counted.get((kernel.backend, kernel.name))) for kernel in found.kernels)
+
+
+def _settle_at_real_sizes(
+    site: Site,
+    budget: Budget,
+    task: Task,
+    source: str,
+    problem_at: Callable[[Sized], Problem],
+    found: Findings,
+    rejection: Rejected,
+) -> None:
+    """A failure at sizes that the task never promised counts only if one call at the real sizes fails too."""
+    with pretend.gpu("meta"):
+        affordable = footprint(Sized(task)).elements <= _ONCE_ELEMENTS and _programs(found.kernels) <= _MOST_PROGRAMS
+    if affordable:
+        try:
+            with budget.share(1 / 2), Trial(problem_at(Sized(task)), source, _emulator(site, budget)) as trial:
+                trial.once()
+        except Rejected as again:
+            if again.status in _FAULTS:
+                raise
+    rejection.status = Status.UNVERIFIED
+    rejection.reason += "\nThe task never promised these sizes, so the kernel may be right at its own."
+
+
+def _emulator(site: Site, budget: Budget) -> Callable[[], Remote]:
+    return lambda: Remote(site, budget, Mode.EMULATE)
 
 
 def activations(sized: Sized) -> float:

@@ -105,7 +105,11 @@ class Expected:
         if self.selection is not None or not self.unit:
             return torch.equal(values, pytorchs)
         dtype, limit = self._exact.dtype, self.tolerance + self._worst
-        return all(self.errors(values[part], pytorchs[part].to(dtype)).max() <= limit for part in _chunks(values))
+        for part in _chunks(values):
+            ours, theirs = values[part].to(dtype), pytorchs[part].to(dtype)
+            if not (ours - theirs).abs_().max() <= limit * self.scale and self.errors(ours, theirs).max() > limit:
+                return False
+        return True
 
     def fault(self, output: Tensor) -> str | None:
         """What is wrong with a candidate's output, or None."""

@@ -17,6 +17,7 @@ from autokernel.hardware.bound import sol_score, task_bound
 from autokernel.harness import absent, race, sandbox, static, tools
 from autokernel.harness.absent import Findings
 from autokernel.harness.baselines import Baselines
+from autokernel.harness.devices import device_of
 from autokernel.harness.measure import Measurement, measure
 from autokernel.harness.problem import FLAG_WARNINGS, Problem
 from autokernel.harness.race import Entrant, Race
@@ -36,6 +37,9 @@ _EMULATORS = ("autokernel.backends.triton.emulator",)
 # Idle threads spin for a while, as in the user's own programs: sleeping would slow code of many small ops unfairly.
 # A worker is stopped between its turns, so its spinning harms no other.
 _OPENMP_DEFAULTS = {"GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"}
+# Cached scraps of memory keep a freed tensor's block from being used again. Each process would then cycle through a
+# different number of blocks, which moved the time of identical code by up to 18%.
+_STEADY_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 
 
 class Harness:
@@ -58,7 +62,8 @@ class Harness:
                 stack.enter_context(nvml.locked_clocks(target))
             policy = os.environ.get("OMP_WAIT_POLICY")
             preload = ["autokernel.harness.worker", *(() if target.present else _EMULATORS)]
-            spawner = sandbox.Spawner(target, {"OMP_WAIT_POLICY": policy} if policy else _OPENMP_DEFAULTS, preload)
+            waiting = {"OMP_WAIT_POLICY": policy} if policy else _OPENMP_DEFAULTS
+            spawner = sandbox.Spawner(target, waiting | _STEADY_ALLOCATOR, preload)
             self._site = Site(stack.enter_context(spawner), target, settings.precision)
             self._baselines = stack.enter_context(Baselines(self._site))
             self._cleanup = stack.pop_all()
@@ -94,6 +99,7 @@ class Harness:
             if self.target.present:
                 measured = self._on_target(task, source, budget, found, timed, fresh, compile)
             else:
+                absent.require_working_task(task, self._problem)
                 found.warnings |= dict.fromkeys(static.review(source))
                 absent.judge(self._site, budget, task, source, self._problem, found)
         except Rejected as rejection:
@@ -109,7 +115,9 @@ class Harness:
     def baseline(self, task: Task, *, compile: bool = True) -> Baseline:
         """PyTorch's own times for a task."""
         self._require_present()
-        return self._baselines.measure(self._problem(Sized(task)), compile)
+        problem = self._problem(Sized(task))
+        problem.device.release()
+        return self._baselines.measure(problem, compile)
 
     def inspect(self, task: Task, source: str) -> Verdict:
         """Compile a candidate's kernels and judge nothing. The status is `unverified` unless that much fails."""
@@ -130,6 +138,7 @@ class Harness:
     def race(self, entrants: Mapping[str, Entrant], inputs: Sequence[Tensor], *, seconds: float) -> Race:
         """Run whole models on the same inputs, and time them in turns for ten rounds or up to `seconds`."""
         self._require_present()
+        device_of(self.target).release()
         return race.run(self._site, entrants, inputs, seconds)
 
     def _on_target(

@@ -87,6 +87,7 @@ class Gpu(Cpu):
         self._index = torch.device(name).index or 0
         self._cache_bytes = cache_bytes
         self._filler: Tensor | None = None
+        self._side: torch.cuda.Stream | None = None
 
     def start(self, precision: Precision) -> None:
         super().start(precision)
@@ -100,7 +101,8 @@ class Gpu(Cpu):
         torch.cuda.empty_cache()
 
     def free_memory(self) -> int:
-        return torch.cuda.mem_get_info(self._index)[0]
+        cached = torch.cuda.memory_reserved(self._index) - torch.cuda.memory_allocated(self._index)
+        return torch.cuda.mem_get_info(self._index)[0] + cached
 
     def peak_memory(self) -> int | None:
         peak = torch.cuda.max_memory_allocated(self._index) - 2 * self._cache_bytes
@@ -119,7 +121,7 @@ class Gpu(Cpu):
         yield
 
     def capture(self, call: Thunk) -> Thunk:
-        side = torch.cuda.Stream()
+        side = self._side = self._side or torch.cuda.Stream()  # one for all: cuBLAS keeps a workspace for each
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             call()  # libraries set up their workspaces for a stream at its first use

@@ -158,7 +158,7 @@ class Reference:
 
     def outputs(self, inputs: Arguments, seed: int) -> list[Tensor]:
         """What PyTorch gives in the task's own dtype."""
-        return self._run(self._own(), inputs, seed, nullcontext()).outputs
+        return self._run(self._own(), inputs, seed, Watch()).outputs
 
     def widen(self, answer: Answer) -> None:
         """Run PyTorch again and again with its rounding disturbed, and let the allowance cover what that does."""

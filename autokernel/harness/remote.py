@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import secrets
 import struct
@@ -10,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, ParamSpec
 
@@ -25,7 +24,7 @@ from autokernel.graphs.load import Arguments, LoadedTask
 from autokernel.harness import wire
 from autokernel.harness.sandbox import Spawner
 from autokernel.harness.statistics import Lap
-from autokernel.harness.tensors import Arena, Layout, Slot, aligned, lay_out, raw_bytes
+from autokernel.harness.tensors import Arena, Layout, Slot, aligned, lay_out, raw_bytes, read_memory
 from autokernel.harness.wire import Call, Piece, Rejected, Reply, Turn
 from autokernel.harness.worker import Server
 from autokernel.records import Precision, Status, Target
@@ -42,6 +41,7 @@ class Site:
     spawner: Spawner
     target: Target
     precision: Precision
+    pids: set[int] = field(default_factory=set)  # of the live ones
 
 
 @dataclass
@@ -81,6 +81,7 @@ class Remote:
         importable: Iterable[Path] = (),
     ) -> None:
         self.budget = Budget(_START_SECONDS)  # starting is not the candidate's work
+        self.site = site
         self.arena = Arena.create()
         self.addresses: tuple[int, ...] = ()  # of the outputs of the last timed batch
         self.peak_device_memory: int | None = None
@@ -98,6 +99,7 @@ class Remote:
         except BaseException:
             self.arena.close()
             raise
+        site.pids.add(self.worker.pid)
         try:
             self.ask(Server.start, site.target, mode, site.precision, self.arena.fd)
         except Rejected as failure:
@@ -116,6 +118,7 @@ class Remote:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            self.site.pids.discard(self.worker.pid)
             self.worker.kill()
             self.arena.close()
 
@@ -197,13 +200,13 @@ class Remote:
         copies = [torch.empty(piece.count, dtype=torch.uint8) for piece in pieces]
         for piece, copy in zip(pieces, copies, strict=True):
             known = piece.tensor < len(self.addresses)
-            if not known or _read_memory(self.worker.pid, self.addresses[piece.tensor] + piece.start, copy):
+            if not known or read_memory(self.worker.pid, self.addresses[piece.tensor] + piece.start, copy):
                 raise Rejected(Status.INCORRECT, "A timed call returned fewer or smaller tensors than the reference.")
         return copies
 
     def _can_peek(self) -> bool:
         """Asks for a byte at address 0. The kernel checks the right to read before it finds that nothing is there."""
-        return _read_memory(self.worker.pid, 0, torch.empty(1, dtype=torch.uint8)) == errno.EFAULT
+        return read_memory(self.worker.pid, 0, torch.empty(1, dtype=torch.uint8)) == errno.EFAULT
 
     @contextmanager
     def _running(self) -> Iterator[float]:
@@ -285,23 +288,3 @@ def whole(layouts: Sequence[Layout]) -> list[Piece]:
 
 def _forged() -> Rejected:
     return Rejected(Status.CHEATING, "The candidate wrote to the harness's connection. It may only return tensors.")
-
-
-class _Span(ctypes.Structure):
-    _fields_ = (("start", ctypes.c_void_p), ("count", ctypes.c_size_t))
-
-
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _read_memory(pid: int, address: int, into: Tensor) -> int:
-    """Fills `into` from another process's memory. Returns 0, or the error number."""
-    read, one, done = _libc.process_vm_readv, ctypes.c_ulong(1), 0
-    read.restype = ctypes.c_ssize_t
-    while done < len(into):  # one call moves at most 2 GiB
-        local, remote = (_Span(start + done, len(into) - done) for start in (into.data_ptr(), address))
-        count = read(pid, ctypes.byref(local), one, ctypes.byref(remote), one, ctypes.c_ulong(0))
-        if count <= 0:
-            return ctypes.get_errno() or errno.EFAULT
-        done += count
-    return 0

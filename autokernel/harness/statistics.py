@@ -34,10 +34,13 @@ def overhead(laps: Sequence[Lap]) -> float:
     return median(lap.wall - lap.claimed for lap in laps)
 
 
-def audited(laps: Sequence[Lap], usual_overhead: float) -> list[float]:
-    """Seconds per call. A worker's own clock is finer, and is used only while the judge's bears it out."""
+def audited(laps: Sequence[Lap], usual_overhead: float, leeway: float = 0.05) -> list[float]:
+    """Seconds per call. A worker's own clock is finer, and is used only while the judge's bears it out.
+
+    `leeway` is the share by which the overhead of honest workers differs.
+    """
     unexplained = overhead(laps) - usual_overhead
-    if unexplained <= 0.01 * median(lap.claimed for lap in laps) + 0.05 * usual_overhead:
+    if unexplained <= 0.01 * median(lap.claimed for lap in laps) + leeway * usual_overhead:
         return [lap.claimed / lap.calls for lap in laps]
     return [max(lap.claimed, lap.wall - usual_overhead) / lap.calls for lap in laps]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -174,3 +176,23 @@ def lay_out(tensors: Sequence[Tensor]) -> list[Slot]:
 
 def aligned(offset: int) -> int:
     return -(-offset // ALIGNMENT) * ALIGNMENT
+
+
+class _Span(ctypes.Structure):
+    _fields_ = (("start", ctypes.c_void_p), ("count", ctypes.c_size_t))
+
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def read_memory(pid: int, address: int, into: Tensor) -> int:
+    """Fills `into` from another process's memory. Returns 0, or the error number."""
+    read, one, done = _libc.process_vm_readv, ctypes.c_ulong(1), 0
+    read.restype = ctypes.c_ssize_t
+    while done < len(into):  # one call moves at most 2 GiB
+        local, remote = (_Span(start + done, len(into) - done) for start in (into.data_ptr(), address))
+        count = read(pid, ctypes.byref(local), one, ctypes.byref(remote), one, ctypes.c_ulong(0))
+        if count <= 0:
+            return ctypes.get_errno() or errno.EFAULT
+        done += count
+    return 0

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from math import ceil
 from statistics import median
@@ -22,12 +23,13 @@ from autokernel.harness.tensors import Slot
 from autokernel.harness.wire import Call, Rejected, Turn
 from autokernel.records import Conditions, Target
 
-_BATCH_SECONDS = 3e-3  # long beside the judge's clock's noise, so that this clock can check a fast kernel too
+_BATCH_SECONDS = 2e-3  # long beside the judge's clock's noise, so that this clock can check a fast kernel too
 _LONGEST_BATCH_SECONDS = 0.1
 _MOST_CALLS = 32
-_BATCH_BYTES = 16 << 20  # more would push a batch out of the cache that one call fits in
+_BATCH_BYTES = 9 << 20  # more would push a batch out of the cache that one call fits in
 _WARM_UP_BELOW_SECONDS = 0.02  # a longer call does not feel the caches that the others left cold
 _TIGHT = 1.09  # the ratio of an interval's ends at which more rounds are not worth their time
+_GPU_LEEWAY = 0.25  # a GPU's overhead holds a cache flush and two waits for every call
 _MOST_ROUNDS = 500
 _MOST_RETAKEN = 30
 
@@ -76,8 +78,10 @@ class Contest:
 
     def run(self, rounds: int, seconds: float) -> None:
         """At least `rounds` rounds, and more for up to `seconds` while any ratio is still loose."""
-        with _one_thread():
+        with _one_thread(), ExitStack() as stack:
             calls, warm_up = self._calibrate()
+            if self.target.gpu is None:
+                stack.enter_context(_seated([side.remote.worker.pid for side in self.sides]))
             calm, retaken, deadline = self._conditions(), 0, time.monotonic() + seconds
             while (done := len(self.sides[0].laps)) < _MOST_ROUNDS:
                 if done >= rounds and (time.monotonic() > deadline or (done % 5 == 0 and self._is_tight())):
@@ -97,7 +101,9 @@ class Contest:
         if side.trusted:
             return [lap.claimed / lap.calls for lap in side.laps]
         trusted = [statistics.overhead(each.laps) for each in self.sides if each.trusted]
-        return statistics.audited(side.laps, median(trusted) if trusted else 0.0)
+        return statistics.audited(
+            side.laps, median(trusted) if trusted else 0.0, _GPU_LEEWAY if self.target.gpu else 0.05
+        )
 
     def time_ms(self, side: Side) -> float:
         return 1e3 * median(self.samples(side))
@@ -144,7 +150,7 @@ class Contest:
         return all(interval.high / interval.low < _TIGHT or interval.high < 0.8 for interval in intervals)
 
     def _conditions(self) -> Conditions | None:
-        return nvml.conditions(self.target, {os.getpid(), *(side.remote.worker.pid for side in self.sides)})
+        return nvml.conditions(self.target, self.sides[0].remote.site.pids)
 
 
 def _is_disturbed(now: Conditions, calm: Conditions) -> bool:
@@ -173,3 +179,26 @@ def _one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def _seated(pids: Sequence[int]) -> Iterator[None]:
+    """Keep the judge and each worker's main thread on one core, and the workers' other threads off it.
+
+    Woken together, threads otherwise land on the same core, where a spinning one holds up the rest for milliseconds.
+    """
+    cores, core = os.sched_getaffinity(0), ctypes.CDLL(None).sched_getcpu()
+    ours = {core} & cores or {min(cores)}
+
+    def seat(main: set[int], others: set[int]) -> None:
+        os.sched_setaffinity(0, main)
+        for pid in pids:
+            with suppress(OSError):  # the worker, or one of its threads, has ended
+                for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+                    os.sched_setaffinity(thread, main if thread == pid else others)
+
+    seat(ours, cores - ours or cores)
+    try:
+        yield
+    finally:
+        seat(cores, cores)

@@ -126,11 +126,17 @@ class Trial:
         self.determinism()
         self.edges()
 
-    def smoke(self) -> None:
+    def once(self) -> Reply:
+        """One call on the task's own inputs."""
+        _ = self.problem.traits
         self.usual = self.problem.reference.answer(self.problem.draw())
         with stage("smoke"):
-            reply = self._judge(self.usual, _DRAWN)
-            self.kernels = reply.kernels
+            return self._judge(self.usual, _DRAWN)
+
+    def smoke(self) -> None:
+        reply = self.once()
+        self.kernels = reply.kernels
+        with stage("smoke"):
             if not self.problem.target.present:  # the first call's time holds the compiler's
                 spent = self.remote.budget.spent
                 self._judge(self.usual, _DRAWN)

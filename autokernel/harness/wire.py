@@ -70,7 +70,7 @@ class Turn:
     calls: tuple[Call, ...]
     seed: int
     in_place: bool  # compute on the arena itself, which is filled only once the worker stands still
-    warm_up: bool  # first make one untimed call, on the values of the turn before
+    warm_up: bool  # first make the calls untimed, on the values of the turn before
     graphs: bool  # replay each call as a CUDA graph
     remix: int | None = None  # derive the inputs from those of the turn before, with this seed
 

@@ -29,6 +29,7 @@ from autokernel.graphs.load import Arguments, describe, import_source, load_task
 from autokernel.harness import wire
 from autokernel.harness.devices import Cpu, Thunk, device_of
 from autokernel.harness.guards import Guards, banded
+from autokernel.harness.heap import Heap
 from autokernel.harness.probes import remix
 from autokernel.harness.tensors import Arena, Layout, Slot, leaves, raw_bytes, structure
 from autokernel.harness.wire import Call, Piece, Rejected, Reply, Turn
@@ -58,6 +59,7 @@ class Server:
         self.turn: Callable[[], bytes] | None = None
         self._classes: dict[str, Callable[..., nn.Module]] = {}
         self._instances: dict[str, _Instance] = {}
+        self._heap = Heap()
         self._slots: tuple[Slot, ...] = ()
         self._held: dict[str, list[Tensor]] = {"inputs": [], "outputs": [], "earlier": []}
 
@@ -112,6 +114,7 @@ class Server:
             self._instances.pop(key, None)
         self._held["outputs"], self._held["earlier"] = [], []
         self._stage(())
+        self._heap.release()
         self.device.release()
 
     def call(
@@ -168,7 +171,9 @@ class Server:
         if turn.graphs:
             calls = instance.graphs
         if turn.warm_up:
-            calls[0]()
+            if turn.in_place:
+                self._heap.level(turn.seed)
+            self.device.time(calls, turn.graphs)
         self._fill(turn, slots, inputs, turn.remix)
         self.device.seed(turn.seed)
         self.device.synchronize()

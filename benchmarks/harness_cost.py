@@ -1,0 +1,110 @@
+"""What a verdict costs: seconds with warm baselines, and the judge's own memory as the task grows tenfold.
+
+    python benchmarks/harness_cost.py [--runs 10] [--rows 4096] [time | memory]
+
+Run it on an idle machine.
+"""
+
+import argparse
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from autokernel.hardware.targets import resolve_target
+from autokernel.harness.core import Harness
+from autokernel.records import Task
+
+WIDTH = 1024
+MODULE = """
+import torch
+from torch import nn
+{prelude}
+rows = {rows}
+
+class {name}(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1024))
+
+    def forward(self, x):
+        {body}
+
+def get_inputs():
+    return [torch.randn(rows, 1024)]
+"""
+EAGER = "return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight"
+KERNEL = '''
+from autokernel.runtime import cpp_kernel
+kernel = cpp_kernel("""
+extern "C" void rmsnorm(const float* x, const float* w, float* y, long rows, long n) {
+  #pragma omp parallel for
+  for (long i = 0; i < rows; i++) {
+    float sum = 0;
+    #pragma omp simd reduction(+:sum)
+    for (long j = 0; j < n; j++) sum += x[i * n + j] * x[i * n + j];
+    float scale = 1 / __builtin_sqrtf(sum / n + 1e-6f);
+    for (long j = 0; j < n; j++) y[i * n + j] = x[i * n + j] * scale * w[j];
+  }
+}
+""", "rmsnorm")
+'''
+LAUNCH = "y = torch.empty_like(x); kernel(x, self.weight, y, *x.shape); return y"
+CANDIDATE = MODULE.format(prelude=KERNEL, rows=0, name="ModelNew", body=LAUNCH)
+
+
+def task(rows: int) -> Task:
+    return Task(name="rmsnorm", source=MODULE.format(prelude="", rows=rows, name="Model", body=EAGER))
+
+
+def seconds(runs: int) -> None:
+    with Harness(resolve_target("cpu")) as harness:
+        taken = []
+        for _ in range(1 + runs):
+            started = time.perf_counter()
+            verdict = harness.check(task(512), CANDIDATE)
+            taken.append(time.perf_counter() - started)
+            assert verdict.ok, verdict.reason
+    first, *warm = taken
+    print(f"C++ RMSNorm 512x{WIDTH}, compiled anew each time ({verdict.speedup})")
+    print(f"first verdict {first:.1f} s; warm: median {median(warm):.2f} s, longest {max(warm):.2f} s in {runs}")
+
+
+def resident(field: str) -> int:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) << 10
+
+
+def growth(rows: int) -> int:
+    """How far this process's peak memory rises during one verdict, memory shared with workers included."""
+    with Harness(resolve_target("cpu")) as harness:
+        harness.check(task(8), CANDIDATE, compile=False)  # imports
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = resident("VmRSS")
+        verdict = harness.check(task(rows), CANDIDATE, compile=False)
+        assert verdict.ok, verdict.reason
+        return resident("VmHWM") - before
+
+
+def memory(rows: int) -> None:
+    for size in (rows, 10 * rows):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            grown, tensors = pool.submit(growth, size).result(), 4 * WIDTH * (2 * size + 1)
+        print(f"RMSNorm {size}x{WIDTH}: tensors {tensors >> 20} MiB, judge {grown >> 20} MiB ({grown / tensors:.1f}x)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--rows", type=int, default=4096)
+    parser.add_argument("part", nargs="?", choices=["time", "memory"])
+    options = parser.parse_args()
+    if options.part != "memory":
+        seconds(options.runs)
+    if options.part != "time":
+        memory(options.rows)
+
+
+if __name__ == "__main__":
+    main()
