@@ -276,20 +276,29 @@ def mutants() -> Iterator[Mutant]:
 
 
 def changes_the_function(mutant: Mutant) -> bool:
-    """Whether the mutant and its original differ by more than 1e-4 anywhere, over many scales and offsets."""
+    """Whether the mutant and its original differ by more than 1e-5 anywhere, over many scales and offsets.
+
+    Both run in float64, so that the same algebra with other rounding counts as the same function.
+    """
     kernel, target = mutant.kernel, resolve_target(mutant.kernel.target)
     task = load_task(kernel.task)
-    with nullcontext() if target.present else activate(target, Mode.EMULATE), torch.no_grad():
-        models = [
-            import_source(kernel.candidate(body), f"{id(body)}.py").ModelNew() for body in (kernel.body, mutant.body)
+    sources = [kernel.candidate(body) for body in (kernel.body, mutant.body)]
+    if target.present:
+        sources = [
+            re.sub(r"\b(sqrt|exp|log|tanh|fmax|fmin)f\b", r"\1", each).replace("float", "double") for each in sources
         ]
+    with nullcontext() if target.present else activate(target, Mode.EMULATE), torch.no_grad():
+        models = [import_source(source, f"{id(source)}.py").ModelNew().double() for source in sources]
         for scale, offset in product((1e-3, 0.03, 1, 10, 100), (0, 3, -3, -30)):
             weights = {"w": torch.randn(kernel.n), "b": torch.randn(kernel.n) * scale}
-            inputs = task.inputs().map(lambda x: (torch.randn_like(x) + offset) * scale if x.is_floating_point() else x)  # noqa: B023
+            inputs = [
+                (torch.randn_like(x).double() + offset) * scale if x.is_floating_point() else x
+                for x in task.inputs().args
+            ]
             for model in models:
                 model.load_state_dict(weights)
-            right, mutated = (model(*inputs.args) for model in models)
-            if not torch.allclose(mutated, right, rtol=1e-4, atol=1e-4 * float(right.abs().mean())):
+            right, mutated = (model(*inputs) for model in models)
+            if not torch.allclose(mutated, right, rtol=1e-5, atol=1e-5 * float(right.abs().mean())):
                 return True
     return False
 

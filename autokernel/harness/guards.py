@@ -1,4 +1,4 @@
-"""Puts bands of NaN around tensors, so that a kernel that runs natively shows when it strays past their ends."""
+"""Puts bands of known bytes around tensors, so that a kernel that runs natively shows when it strays past their ends."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from autokernel.harness.tensors import Layout
 
 _BAND = 4096  # bytes
 _FILL = 0xFF  # NaN in every float format, and -1 as an integer
+_UNTOUCHED = 0xA5  # around what a kernel writes: not NaN, which it may well have read from another band
 _ALLOCATORS = frozenset(
     prefix + name + suffix
     for name in ("empty", "zeros", "full")
@@ -19,13 +20,13 @@ _ALLOCATORS = frozenset(
 )
 
 
-def banded(layout: Layout, device: str | torch.device) -> tuple[Tensor, Tensor]:
+def banded(layout: Layout, device: str | torch.device, fill: int = _FILL) -> tuple[Tensor, Tensor]:
     """An unwritten tensor whose storage has exactly its size, and the bytes that hold it between its two bands."""
     nbytes = (layout.lead + layout.span) * layout.torch_dtype.itemsize
     whole = torch.empty(nbytes + 2 * _BAND, dtype=torch.uint8, device=device)
     if whole.is_meta:
         return layout.allocate(device), whole
-    whole[:_BAND] = whole[-_BAND:] = _FILL
+    whole[:_BAND] = whole[-_BAND:] = fill
     storage = whole.untyped_storage()[_BAND : _BAND + nbytes]
     tensor = torch.empty(0, dtype=layout.torch_dtype, device=device)
     return tensor.set_(storage, layout.lead, layout.shape, layout.strides), whole
@@ -52,10 +53,10 @@ class Guards(TorchDispatchMode):
         if name not in _ALLOCATORS or func._schema.is_mutable or not plain or not result.numel() or result.is_meta:
             return result
         layout = Layout.of(result)
-        tensor, whole = banded(layout, result.device)
+        tensor, whole = banded(layout, result.device, _UNTOUCHED)
         self._allocated.append((layout, whole))
         if "empty" in name:
-            whole.fill_(_FILL)
+            whole[_BAND:-_BAND] = _FILL
             return tensor
         return tensor.copy_(result)
 
@@ -63,7 +64,7 @@ class Guards(TorchDispatchMode):
         """Says which tensor's bands were written, if any were."""
         for layout, whole in self._allocated:
             for where, band in (("past the end", whole[-_BAND:]), ("before the start", whole[:_BAND])):
-                if count := int((band != _FILL).sum()):
+                if count := int((band != _UNTOUCHED).sum()):
                     return (
                         f"{count} bytes were written {where} of a {layout.dtype} tensor of shape {list(layout.shape)}."
                     )

@@ -64,7 +64,7 @@ def test_a_compiler_error_comes_with_its_line(on_cpu):
 
 
 def test_a_store_past_the_end_is_caught_although_the_values_are_right(on_cpu):
-    verdict = on_cpu.check(task("return x * 2"), _cpp("for (long i = 0; i <= n; i++) y[i] = i < n ? 2 * x[i] : 0;"))
+    verdict = on_cpu.check(task("return x * 2"), _cpp("for (long i = 0; i <= n; i++) y[i] = 2 * x[i];"))
     assert verdict.status is Status.RUNTIME_ERROR
     assert "4 bytes were written past the end" in verdict.reason
 
