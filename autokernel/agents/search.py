@@ -15,7 +15,7 @@ from autokernel.agents.seeds import try_next_seed
 from autokernel.agents.settings import Budget, Job, OnEvent, SearchSettings, Stopped
 from autokernel.agents.state import Context, TaskState, restore
 from autokernel.agents.tuner import Round
-from autokernel.errors import InputError, MachineError, TaskError
+from autokernel.errors import MachineError, TaskError
 from autokernel.records import Winner
 from autokernel.store import Run
 
@@ -34,13 +34,7 @@ def search(
 
     However it ends, `run.winners()` holds the best so far.
     """
-    backend = settings.backend or run.target.backends[0]
-    if backend not in run.target.backends:
-        raise InputError(
-            f"The {backend} backend cannot serve the target {run.target.name}.",
-            f"Use --backend {' or '.join(run.target.backends)}, or another --target.",
-        )
-    context = Context(run, settings, backend, on_event or (lambda _: None))
+    context = Context(run, settings, settings.backend_for(run.target), on_event or (lambda _: None))
     models = connect(settings, budget)
     with run.exclusive():
         run.recover_replies()

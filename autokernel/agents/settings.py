@@ -7,7 +7,8 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from autokernel.records import Backend, Bound, Candidate, Precision, Record, Task, Verdict
+from autokernel.errors import InputError
+from autokernel.records import Backend, Bound, Candidate, Precision, Record, Target, Task, Verdict
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -54,6 +55,15 @@ class SearchSettings(Record):
     tuning_patience: int = Field(default=4, ge=1)  # trials in a row without a gain that end a kernel's tuning
     tuning_share: float = Field(default=0.02, ge=0)  # of all the jobs' time that a task must be able to recover
     near_bound: float = Field(default=0.9, gt=0)  # the share of the speed of light that ends a task
+
+    def backend_for(self, target: Target) -> Backend:
+        backend = self.backend or target.backends[0]
+        if backend not in target.backends:
+            raise InputError(
+                f"The {backend} backend cannot serve the target {target.name}.",
+                f"Use --backend {' or '.join(target.backends)}, or another --target.",
+            )
+        return backend
 
 
 class Budget(Record):

@@ -36,6 +36,7 @@ class Run:
         self.id = run_id
         self.folder = folder
         self.target = target
+        self._locked = False
         self._spool = Spool(folder)
         self._task_ids = sa.select(tasks.c.id).where(tasks.c.run_id == run_id)
 
@@ -56,13 +57,20 @@ class Run:
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keep other processes from working on this run. The lock ends with the process."""
+        if self._locked:
+            yield
+            return
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / ".lock", "a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"Run {self.id} is still running.", "Wait for it, or stop it first.") from None
-            yield
+            self._locked = True
+            try:
+                yield
+            finally:
+                self._locked = False
 
     def in_use(self) -> bool:
         try:
