@@ -14,7 +14,7 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 demo: install
-	$(BIN)/autokernel optimize tasks/models/gpt2.py --minutes 9
+	$(BIN)/autokernel optimize tasks/models/gpt2.py --minutes 8
 
 test: install
 	$(BIN)/python -m pytest

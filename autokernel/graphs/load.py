@@ -88,7 +88,8 @@ def read_source(path: Path, error: type[InputError] = InputError) -> str:
 def import_source(source: str, filename: str | Path, package: str = "") -> ModuleType:
     """Run `source` as a new module. It is registered, since dataclasses, Dynamo and Triton look modules up."""
     filename = str(filename)
-    name = f"_autokernel_file_{next(_serial)}"
+    names = (f"_autokernel_file_{serial}" for serial in _serial)
+    name = next(name for name in names if name not in sys.modules)  # a shipped model brings modules named like these
     module = ModuleType(f"{package}.{name}" if package else name)
     module.__file__ = filename
     module.__package__ = package

@@ -1,5 +1,7 @@
 """The kernels here are far faster or far slower than PyTorch by construction, so no outcome rests on a close timing."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -8,7 +10,7 @@ from torch import nn
 
 from autokernel.errors import NotConfirmed
 from autokernel.graphs.capture import capture
-from autokernel.graphs.load import Arguments
+from autokernel.graphs.load import Arguments, import_source
 from autokernel.graphs.workload import Workload
 from autokernel.hardware.targets import resolve_target
 from autokernel.harness import gate, shipping
@@ -105,3 +107,17 @@ def test_a_key_that_the_model_holds_is_not_sent(monkeypatch):
 @pytest.mark.slow
 def test_a_kernel_that_the_model_never_calls_is_dropped(confirm):
     assert confirm("right", "stray").dropped == {"tanh": "the compiled model never calls it"}
+
+
+def test_a_shipped_model_keeps_its_globals_when_other_files_are_loaded():
+    script = """
+import sys
+from autokernel.graphs.load import import_source
+from autokernel.harness import shipping
+function = shipping.unpack(sys.stdin.buffer.read())
+for _ in range(int(function.__module__.rpartition("_")[2]) + 1):
+    import_source("", "kernel.py")
+print(sys.modules[function.__module__].SCALE)
+"""
+    packed = shipping.pack(import_source("SCALE = 3\ndef scaled(x): return x * SCALE", "model.py").scaled)
+    assert subprocess.check_output([sys.executable, "-c", script], input=packed) == b"3\n"
