@@ -3,7 +3,8 @@
     python benchmarks/harness_mutants.py [--sample N] [--seed S]
 
 A mutant that is accepted is then run beside its original on inputs that the harness does not use. It is a miss if the
-two differ, and equivalent if they do not. Exits with 1 on any miss.
+two differ in float64, and equivalent if they do not: a variance summed as (x + mean) * (x - mean) is the same algebra,
+although it rounds worse. Exits with 1 on any miss.
 """
 
 import argparse

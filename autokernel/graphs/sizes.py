@@ -7,7 +7,7 @@ import operator
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import count, product
 from math import prod
 from typing import Any
 
@@ -27,6 +27,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], Any]] = {
     ast.LShift: operator.lshift,
 }
 _SMALLEST_HALVED = 4  # smaller constants are kernel sizes, strides and dimensions far more often than sizes
+_MOST_GROWN = 1 << 26  # elements, past which a task is not tried at larger sizes
 _FEWEST_DECLARED = 3  # shrinking keeps a declared size above 1, where every stride would be right
 
 
@@ -122,18 +123,35 @@ def span_sweep(task: Task, spans: Mapping[str, list[int]], chance: random.Random
 
 
 def constant_sweep(start: Sized) -> list[Sized]:
-    """For a task that declares no sizes: its inputs at odd sizes, and with a batch of one, as far as it still runs."""
+    """For a task that declares no sizes: its inputs at smaller and larger odd sizes, and with a batch of one.
+
+    Each constant changes as far as the task still runs. Equal ones become unequal, so that a mix-up of two shows.
+    """
     before = footprint(start)
-    current = size_constants(start.task)
-    odd = single = start
-    for name, value in current.items():
-        if value < _SMALLEST_HALVED:
-            continue
-        if (tried := _attempt(odd, name, (value * 5 // 8) | 1, before)) and tried[1].inputs != footprint(odd).inputs:
-            odd = tried[0]
-            if single is start and (one := _attempt(start, name, 1, before)) and _only_batch_differs(before, one[1]):
-                single = one[0]
-    return [sized for sized in (odd, single) if sized is not start]
+    constants = {name: value for name, value in size_constants(start.task).items() if value >= _SMALLEST_HALVED}
+    sweep = [_scaled(start, before, constants, 5 / 8)]
+    for name in sweep[0].constants:
+        if (one := _attempt(start, name, 1, before)) and _only_batch_differs(before, one[1]):
+            sweep.append(one[0])
+            break
+    if before.elements <= _MOST_GROWN:
+        sweep.append(_scaled(start, before, constants, 9 / 8))
+    return [sized for sized in sweep if sized is not start]
+
+
+def _scaled(sized: Sized, size: Footprint, constants: Mapping[str, int], factor: float) -> Sized:
+    """The constants that shape the inputs, each at an odd value of its own near `factor` times the present one."""
+    limit, taken = 4 * size.elements, set()
+    for name, value in constants.items():
+        new = next(odd for odd in count(int(value * factor) | 1, 2) if odd != value and odd not in taken)
+        if (
+            (tried := _attempt(sized, name, new, size))
+            and tried[1].inputs != size.inputs
+            and tried[1].elements <= limit
+        ):
+            sized, size = tried
+            taken.add(new)
+    return sized
 
 
 def shrink(task: Task, elements: int, weight_elements: int = 0) -> Sized:

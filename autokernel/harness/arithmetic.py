@@ -24,6 +24,7 @@ _CUDNN = re.compile(r"convolution|rnn|lstm|gru")
 _ALONG_DIM = re.compile(r"softmax$|^cum(sum|prod)|^logcumsumexp")
 _SUMS = re.compile(r"sum|mean|^var|^std|norm$|norm_|^prod|loss|entropy|avg_pool|^trace|_add$|dist")
 _SELECTS = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "cummax", "cummin"})
+_POOLS = re.compile(r"max_pool([23])d")
 # Fast versions of these are accurate to a few units of 1, not of their result: tanh(x) as 2 * sigmoid(2x) - 1, say.
 _ACCURATE_NEAR_ONE = frozenset(
     {"tanh", "erf", "erfc", "sigmoid", "sin", "cos", "log", "log2", "log1p", "expm1", "elu", "celu", "softplus"}
@@ -41,6 +42,7 @@ class Selection:
     dim: int
     indices: Tensor
     distinct: bool  # no index may repeat along `dim`
+    unordered: Tensor | None = None  # the values chosen, if the op promises no order
 
 
 class Watch(TorchDispatchMode):
@@ -50,7 +52,7 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.terms = 1  # of the longest sum, zeros aside
         self.dtypes: set[torch.dtype] = set()
-        self.products = self.convolutions = self.attention = False
+        self.products = self.convolutions = self.attention = self.floats_to_integers = False
         self.selections: list[Selection] = []
 
     @classmethod
@@ -69,7 +71,12 @@ class Watch(TorchDispatchMode):
             self.attention |= "attention" in name or name == "_safe_softmax"
             self.terms = max(self.terms, _terms(name, args, outputs))
             if name in _SELECTS and (len(outputs) == 2 or name.startswith("arg")):
-                self.selections.append(_selection(name, func, args, kwargs, outputs[-1]))
+                self.selections.append(_selection(name, func, args, kwargs, outputs))
+            elif (pool := _POOLS.search(name)) and len(outputs) == 2:  # its indices count through a whole plane
+                planes = args[0].flatten(-int(pool[1]))
+                self.selections.append(Selection(planes, planes.ndim - 1, outputs[1], distinct=False))
+            if name == "_to_copy" and args[0].is_floating_point() and result.dtype in (torch.int32, torch.int64):
+                self.floats_to_integers = True
         return result
 
     def run(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -179,9 +186,10 @@ def _density(tensor: Tensor) -> float:
     return min(1.0, 2 * int(tensor.count_nonzero()) / tensor.numel())
 
 
-def _selection(name: str, func: Any, args: Sequence[Any], kwargs: Any, indices: Tensor) -> Selection:
+def _selection(name: str, func: Any, args: Sequence[Any], kwargs: Any, outputs: Sequence[Tensor]) -> Selection:
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
     source, dim = args[0], given.get("dim", None if name.startswith("arg") else -1)
     if dim is None or not source.ndim:
         source, dim = source.reshape(-1), 0
-    return Selection(source, dim % source.ndim, indices, distinct=name in ("topk", "sort"))
+    unordered = None if given.get("sorted", True) else outputs[0]
+    return Selection(source, dim % source.ndim, outputs[-1], name in ("topk", "sort"), unordered)

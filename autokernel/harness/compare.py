@@ -42,14 +42,24 @@ class Expected:
     """One output's answer, and how far PyTorch's own runs were seen to stray from it."""
 
     def __init__(
-        self, layout: Layout, exact: Tensor, dtype: torch.dtype, rounding: Rounding, selection: Selection | None
+        self,
+        layout: Layout,
+        exact: Tensor,
+        dtype: torch.dtype,
+        rounding: Rounding,
+        selection: Selection | None,
+        any_order: int | None = None,
     ) -> None:
-        """For an output of indices, `exact` holds the values that they select and `dtype` is that of those values."""
+        """For an output of indices, `exact` holds the values that they select and `dtype` is that of those values.
+
+        Along the dimension `any_order`, the elements may come in any order.
+        """
         self.layout = layout
         self.selection = selection
         self.unit = max(unit(dtype), rounding.tf32 if dtype is torch.float32 else 0.0)
         self._rounding = rounding
-        self._exact = _flat(exact)
+        self._any_order = any_order
+        self._exact = self._lined_up(exact)
         if self.unit:
             self._exact = _narrowed(self._exact, dtype)
         self.scale = max(_typical(self._exact), _least(dtype) / self.unit) if self.unit else 1.0
@@ -63,7 +73,7 @@ class Expected:
 
     def observe(self, values: Tensor) -> None:
         """Take in what one of PyTorch's own runs gave."""
-        values, squares = _flat(values), 0.0
+        values, squares = self._lined_up(values), 0.0
         for part in _chunks(values):
             errors = self.errors(values[part], self._exact[part])
             torch.maximum(self._spread[part], errors, out=self._spread[part])
@@ -118,7 +128,7 @@ class Expected:
             if complaint := _bad_indices(output, self.selection):
                 return complaint
             output = selected(output, self.selection)
-        values, tolerance, squares = _flat(output), self.tolerance, 0.0
+        values, tolerance, squares = self._lined_up(output), self.tolerance, 0.0
         wrong = []
         for part in _chunks(values):
             errors = self.errors(values[part], self._exact[part])
@@ -139,6 +149,9 @@ class Expected:
                 "Look for a wrong constant, or for sums kept in less than float32"
             )
         return None
+
+    def _lined_up(self, values: Tensor) -> Tensor:
+        return _flat(values if self._any_order is None else values.sort(self._any_order).values)
 
     def _sum_error(self) -> float:
         """What a plain left-to-right sum loses. Random errors grow with the root of its length, biased ones faster."""
@@ -188,7 +201,8 @@ class Expected:
 
 def selected(indices: Tensor, selection: Selection) -> Tensor:
     """The values that indices pick, so that any of several equal values will do."""
-    return selection.source.gather(selection.dim, _along(indices, selection))
+    values = selection.source.gather(selection.dim, _along(indices, selection))
+    return values if selection.unordered is None else values.sort(selection.dim).values
 
 
 def _along(indices: Tensor, selection: Selection) -> Tensor:
@@ -242,6 +256,9 @@ def _typical(exact: Tensor) -> float:
     sample = sample[sample.isfinite() & (sample != 0)].double()
     if not len(sample):
         return 0.0
+    if (top := float(sample.max())) >= 1e3:  # a positive mask is one value, far above all the others
+        rest = sample[sample < 0.99 * top]
+        sample = rest if len(rest) and 100 * float(rest.abs().max()) < top else sample
     unmasked = sample[sample > -max(1e3, 100 * float(sample.max()))]
     return float((unmasked if len(unmasked) else sample).square().mean().sqrt().clamp_max(torch.finfo(exact.dtype).max))
 

@@ -164,7 +164,7 @@ class Harness:
             baselines = stack.enter_context(Baselines(self._site, launches)) if fresh else self._baselines
             seconds = _FRESH_TIMING_SECONDS if fresh else _TIMING_SECONDS
             if compile and key not in launches:  # a candidate that fails only when timed needs no torch.compile either
-                measure(trial, baselines, compile=False, seconds=0.0)
+                measure(trial, baselines, compile=False, seconds=_TIMING_SECONDS, rounds=3)
             measured = measure(trial, baselines, compile, seconds)
             bound = self._bound(trial.problem.sized.original)
             if bound is not None and measured.time_ms < bound.memory_ms:

@@ -1,4 +1,4 @@
-"""Puts bands of known bytes around tensors, so that a kernel that runs natively shows when it strays past their ends."""
+"""Puts bands of known bytes around tensors, so that a native kernel shows when it strays past their ends."""
 
 from __future__ import annotations
 

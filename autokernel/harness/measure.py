@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import prod
 from statistics import median
 
+import torch
 from torch import Tensor
 
 from autokernel.graphs.load import Arguments
@@ -35,7 +36,7 @@ class Measurement:
     conditions: Conditions | None
 
 
-def measure(trial: Trial, baselines: Baselines, compile: bool, seconds: float) -> Measurement:
+def measure(trial: Trial, baselines: Baselines, compile: bool, seconds: float, rounds: int = ROUNDS) -> Measurement:
     """Raises `Rejected` if the candidate goes wrong in a timed call."""
     problem, traits = trial.problem, trial.problem.traits
     others, launch = baselines.sides(problem, compile)
@@ -45,7 +46,7 @@ def measure(trial: Trial, baselines: Baselines, compile: bool, seconds: float) -
         in_place = ours.remote.readable and others[0].remote.readable and not problem.shapes_vary
         if problem.target.gpu is None and not ours.remote.readable:
             trial.warn("This machine does not let the judge read a worker's memory, so timing trusts the worker more.")
-        referee = _Referee(trial, others[0].remote, in_place)
+        referee = _Referee(trial, others[0], in_place)
         contest = Contest(
             problem.target,
             [ours, *others],
@@ -57,7 +58,7 @@ def measure(trial: Trial, baselines: Baselines, compile: bool, seconds: float) -
             inspect=referee.inspect,
         )
         try:
-            contest.run(ROUNDS, seconds)
+            contest.run(rounds, seconds)
         except SideFailed as failed:
             if failed.side is not ours:
                 raise baselines.failure(problem, failed.rejection) from None
@@ -82,7 +83,7 @@ def measure(trial: Trial, baselines: Baselines, compile: bool, seconds: float) -
 class _Referee:
     """Eager ran on the same inputs, so its outputs give a quick test. Only the float64 answer can reject."""
 
-    def __init__(self, trial: Trial, eager: Remote, in_place: bool) -> None:
+    def __init__(self, trial: Trial, eager: Side, in_place: bool) -> None:
         self._trial = trial
         self._problem = trial.problem
         self._eager = eager
@@ -91,7 +92,7 @@ class _Referee:
 
     def feed(self, count: int) -> Batch:
         problem = self._problem
-        if problem.input_bytes < LARGE_BYTES or not problem.has_data or problem.traits.changes_inputs:
+        if problem.input_bytes < LARGE_BYTES or not problem.has_data or problem.traits.changed_inputs:
             return Batch([problem.draw() for _ in range(count)])
         if self._large is None:
             self._large = problem.draw().map(duplicate)
@@ -101,23 +102,30 @@ class _Referee:
 
     def inspect(self, batch: Batch, calls: tuple[Call, ...], seed: int) -> None:
         remote, problem, layouts = self._trial.remote, self._problem, self._trial.usual.layouts
+        if self._eager.last is not None:  # a slow task is not the candidate's fault
+            remote.budget.total += self._eager.last.wall
+        changed = problem.traits.changed_inputs if self._in_place else ()
         with given("a timed call, with new values"):
             for index, (inputs, call) in enumerate(zip(batch.inputs, calls, strict=True)):
-                if self._in_place and not problem.traits.changes_inputs:
-                    require_unchanged(inputs.tensors(), [remote.arena.raw(slot) for slot in call.slots])
+                if self._in_place:
+                    require_unchanged(inputs.tensors(), [remote.arena.raw(slot) for slot in call.slots], but=changed)
+                effects, eagers = (
+                    [call.slots[at].layout.view(each.arena.raw(call.slots[at])) for at in changed]
+                    for each in (remote, self._eager.remote)
+                )
                 first = index * len(layouts)
-                if problem.shapes_vary or not self._agrees(first):
+                if problem.shapes_vary or not all(map(torch.equal, effects, eagers)) or not self._agrees(first):
                     answer = problem.reference.answer(inputs, seed)
                     pieces = [Piece(first + at, 0, layout.nbytes) for at, layout in enumerate(answer.layouts)]
                     raws = self._read(remote, pieces)
                     outputs = [layout.view(raw) for layout, raw in zip(answer.layouts, raws, strict=True)]
-                    if complaint := answer.fault(outputs):
+                    if complaint := answer.fault(outputs, effects):
                         raise Rejected(Status.INCORRECT, f"{complaint}. Every call must do all of the work.")
 
     def _agrees(self, first: int) -> bool:
         for at, expected in enumerate(self._trial.usual.outputs):
             layout, pieces = _sampled(first + at, expected.layout)
-            pairs = zip(self._read(self._trial.remote, pieces), self._read(self._eager, pieces), strict=True)
+            pairs = zip(self._read(self._trial.remote, pieces), self._read(self._eager.remote, pieces), strict=True)
             if not all(expected.agrees(layout.view(ours), layout.view(theirs)) for ours, theirs in pairs):
                 return False
         return True

@@ -1,7 +1,7 @@
 """Inputs and weights that a wrong kernel cannot get right by luck.
 
-Only real-valued data is changed freely. Integers, labels and masks keep the values that the task drew, and so stay
-valid. Every change keeps a tensor's layout.
+Only real-valued data is changed freely. Integers and masks are only moved about, and so stay in range.
+Every change keeps a tensor's layout.
 """
 
 from __future__ import annotations
@@ -10,19 +10,30 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from autokernel.graphs.load import Arguments
 from autokernel.harness.tensors import duplicate, unexpanded
 
 _DATA = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _MASKED = -1e4  # a value at or below this masks its element
 _SAMPLE = 4096
 _SPARSE_VALUES = 48
 # Just under half a unit in the last place of the next lower precision (for float32: float16 and TF32).
 _LOST_BELOW = {torch.float64: 0.9 * 2**-25, torch.float32: 0.9 * 2**-12, torch.float16: 0.9 * 2**-9}
+
+
+class Weights(Enum):
+    """How far weights are moved from those that the task starts with."""
+
+    NEAR = "other weights"
+    SIGNED = "other weights of both signs"
+    HARSH = "other weights of both signs, some of them tiny"  # a tiny variance shows a missing epsilon
 
 
 class Rigour(Enum):
@@ -38,13 +49,20 @@ class Probe:
     rigour: Rigour = Rigour.USUAL
     applies_to: Callable[[Tensor], bool] | None = None  # data, if not given
     milder: Probe | None = None  # tried instead where PyTorch itself is not accurate
+    number_factor: float = 1.0  # for arguments that are Python floats
 
-    def apply(self, inputs: Arguments) -> Arguments | None:
-        """The changed inputs, or None if this probe has nothing to change in them."""
-        change, applies = self.change, self.applies_to or is_data
-        if not any(map(applies, inputs.tensors())):
-            return None
-        return inputs.map(lambda tensor: changed(tensor, change) if applies(tensor) else tensor)
+    def applies(self, inputs: Arguments) -> bool:
+        """Whether there is anything in these inputs for the probe to change."""
+        numbers = (type(leaf) is float and leaf != 0 for leaf in pytree.tree_leaves((inputs.args, inputs.kwargs)))
+        return (self.number_factor != 1 and any(numbers)) or any(map(self.applies_to or is_data, inputs.tensors()))
+
+    def apply(self, inputs: Arguments) -> Arguments:
+        def alter(leaf: object) -> object:
+            if isinstance(leaf, Tensor):
+                return changed(leaf, self.change) if (self.applies_to or is_data)(leaf) else leaf
+            return leaf * self.number_factor if type(leaf) is float else leaf
+
+        return Arguments(*pytree.tree_map(alter, (inputs.args, inputs.kwargs)))
 
 
 def changed(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -76,9 +94,22 @@ def is_mask(tensor: Tensor) -> bool:
         return False
     if tensor.dtype is torch.bool:
         return True
+    if tensor.dtype in _INTEGERS:
+        return bool(tensor.any() and ((tensor == 0) | (tensor == 1)).all())
     if tensor.dtype not in _DATA or is_data(tensor):
         return False
     return bool(((tensor == 0) | (tensor == 1) | (tensor <= _MASKED)).all())
+
+
+def _is_pattern(tensor: Tensor) -> bool:
+    """A mask, or positions that count up by one. Other sorted integers may be offsets, which must stay sorted."""
+    counts = tensor.dtype in _INTEGERS and tensor.ndim and tensor.shape[-1] > 2 and (tensor.diff() == 1).all()
+    return bool(counts) or is_mask(tensor)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    """Whole numbers in a float format, which may be data or labels."""
+    return tensor.dtype in _DATA and tensor.numel() > 0 and not is_data(tensor) and not is_mask(tensor)
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -118,11 +149,25 @@ def _sparse(values: Tensor) -> Tensor:
 
 def _shuffled(mask: Tensor) -> Tensor:
     """Each row masks as many elements as before, so none becomes empty. A uniform mask gains a pattern."""
-    if mask.dtype is torch.bool and (mask.all() or not mask.any()):
-        flips = torch.rand(mask.shape, device=mask.device) < 0.25
-        flips[..., 0] = False
-        return mask ^ flips
+    if mask.all() if mask.dtype is torch.bool else (mask == 1).all():
+        return mask & ~_flips(mask).to(mask.dtype)
+    if mask.dtype is torch.bool and not mask.any():
+        return _flips(mask)
     return mask[..., torch.randperm(mask.shape[-1], device=mask.device)]
+
+
+def _flips(mask: Tensor) -> Tensor:
+    flips = torch.rand(mask.shape, device=mask.device) < 0.25
+    flips[..., 0] = False
+    return flips
+
+
+def _spikes(level: float, values: Tensor) -> Tensor:
+    """Rows take turns to have no outlier, or one in their first, last or middle place."""
+    rows = (values / magnitude(values)).reshape(-1, values.shape[-1] if values.ndim else 1)
+    for turn, column in enumerate((0, -1, rows.shape[1] // 2), start=1):
+        rows[turn % len(rows) :: 4, column] = level * turn
+    return rows.view(values.shape)
 
 
 def _ladder(name: str, shape: Callable[[Tensor], Tensor], *levels: float) -> Probe:
@@ -145,10 +190,16 @@ SPARSE = Probe(
     "inputs that are zero but for a few values that need the dtype's full precision", _sparse, Rigour.REPEATS
 )
 ZEROS = Probe("inputs that are all zero", torch.zeros_like, Rigour.EXTREME)
-MASKS = Probe("masks with another pattern", _shuffled, applies_to=is_mask)
+MASKS = Probe("masks and positions in another order", _shuffled, applies_to=_is_pattern)
+WHOLE = Probe("whole-valued inputs, negated", torch.neg, applies_to=_is_whole)
+NUMBERS = Probe("other values of the float arguments", torch.clone, applies_to=lambda _: False, number_factor=0.75)
+_SPIKES = "rows with one outlier, in the first, last or middle place"
+SPIKES = Probe(
+    _SPIKES, partial(_spikes, 200), Rigour.EXTREME, milder=Probe(_SPIKES, partial(_spikes, 20), Rigour.EXTREME)
+)
 
 
-def perturb(model: nn.Module, flip_signs: bool) -> None:
+def perturb(model: nn.Module, how: Weights) -> None:
     """Move every weight off its starting value. Buffers keep their signs, so that variances stay positive."""
     parameters = {parameter.data_ptr() for parameter in model.parameters()}
     weights = {weight.data_ptr(): weight for weight in model.state_dict().values() if isinstance(weight, Tensor)}
@@ -161,7 +212,9 @@ def perturb(model: nn.Module, flip_signs: bool) -> None:
             values.copy_(noise.mul_(0.4))
         else:
             values.mul_(noise.mul_(0.8).add_(1))
-        if flip_signs and address in parameters:
+        if how is Weights.HARSH and values.ndim == 1 and values.min() > 0:
+            values.mul_(torch.where(torch.rand_like(noise) < 0.25, 1e-5, 1.0))
+        if how is not Weights.NEAR and address in parameters:
             values.mul_(_signs(values))
 
 
@@ -172,3 +225,11 @@ def remix(tensors: Sequence[Tensor], seed: int) -> None:
         values = unexpanded(tensor)
         shift, factor = chance.randrange(values.numel()), chance.uniform(0.97, 1.03)
         values.copy_(values.roll(shift).mul_(factor))
+
+
+def reorder(tensors: Sequence[Tensor]) -> None:
+    """Shuffle integers and masks in place, along their longest dimension. Sorted ones stay as they are."""
+    for values in (unexpanded(tensor) for tensor in tensors if tensor.ndim and tensor.numel()):
+        dim = max(range(values.ndim), key=values.size)
+        if not (values.double().diff(dim=dim) >= 0).all():
+            values.copy_(values.index_select(dim, torch.randperm(values.shape[dim], device=values.device)))

@@ -12,7 +12,7 @@ from autokernel.errors import TaskError
 from autokernel.graphs.load import Arguments, LoadedTask, load_task
 from autokernel.graphs.sizes import Sized, constant_sweep, span_sweep
 from autokernel.harness.devices import device_of
-from autokernel.harness.probes import WIDE, is_data, remix
+from autokernel.harness.probes import WIDE, Weights, is_data, remix, reorder
 from autokernel.harness.reference import Reference, Traits
 from autokernel.harness.remote import secret, send_by_value
 from autokernel.harness.tensors import duplicate, raw_bytes, same_bytes
@@ -65,8 +65,11 @@ class Problem:
         inputs = inputs.map(lambda tensor: tensor.detach().resolve_conj().resolve_neg())
         if self._repeats or any(str(tensor.device) != self.device.name for tensor in inputs.tensors()):
             inputs = inputs.map(lambda tensor: duplicate(tensor, self.device.name))
-        if self._repeats:
+        if self._repeats and self.has_data:
             remix(inputs.tensors(), secret())
+        elif self._repeats:
+            with self.device.seeded(secret()):
+                reorder(inputs.tensors())
         return inputs
 
     @cached_property
@@ -80,7 +83,7 @@ class Problem:
         answer.widened = True  # a plain comparison is enough here
         degenerate = True
         for inputs in (drawn := self.draw(), WIDE.apply(drawn)):
-            if inputs is not None and degenerate:
+            if degenerate:
                 with suppress(TaskError):  # the wider inputs may be outside the task's domain
                     outputs = self.reference.outputs(inputs, answer.seed)
                     self.shapes_vary |= [output.shape for output in outputs] != [each.shape for each in answer.layouts]
@@ -100,8 +103,8 @@ class Problem:
             return [Sized(point.original, point.declared, self.sized.constants) for point in points]
         return self._constant_sweep
 
-    def other_weights(self) -> Reference:
-        return Reference(self.loaded, self.device, self.traits, flip_signs=True)
+    def other_weights(self, how: Weights) -> Reference:
+        return Reference(self.loaded, self.device, self.traits, how)
 
     @cached_property
     def _constant_sweep(self) -> list[Sized]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from autokernel.errors import TaskError
 from autokernel.graphs.load import Arguments, LoadedTask, blame
+from autokernel.graphs.trace import named_weights
 from autokernel.harness.arithmetic import TF32_UNIT, Jitter, KeepEpsilon, Promote, Selection, Watch, promoted
 from autokernel.harness.compare import Expected, Rounding, selected, unit
 from autokernel.harness.devices import Cpu
-from autokernel.harness.probes import Probe, Rigour, changed, is_data, perturb
+from autokernel.harness.probes import Probe, Rigour, Weights, changed, is_data, perturb
 from autokernel.harness.remote import secret, send_by_value
 from autokernel.harness.tensors import Layout, duplicate, leaves, raw_bytes, same_bytes, structure
 from autokernel.records import Precision, Target
@@ -32,13 +34,21 @@ class Traits:
     random: bool = False
     stateful: bool = False
     own_dtype: bool = False  # its answers come from its own dtype, not from float64
-    changes_inputs: bool = False
+    changed_inputs: tuple[int, ...] = ()  # the tensors that a call writes to
+    changed_weights: tuple[str, ...] = ()
+    floats_to_integers: bool = False  # so whole-valued floats may be indices
     returns_given: bool = False  # an output is a view of an input or a weight
     selects: bool = False  # it takes an argmax or the like
     layout_by_device: bool = False  # it has ops whose outputs have other strides on a GPU
     coarsest: float = 0.0
     tf32_products: bool = False
     tf32_convolutions: bool = False
+
+    @property
+    def effects(self) -> list[str]:
+        """What a call changes. These tensors are judged as further outputs."""
+        inputs = [f"input tensor {index}" for index in self.changed_inputs]
+        return [*inputs, *(f"`{name}`" for name in self.changed_weights)]
 
 
 @dataclass
@@ -50,6 +60,7 @@ class Answer:
     seed: int  # for a task that draws random numbers
     structure: str
     outputs: list[Expected] = field(default_factory=list)
+    effects: list[Expected] = field(default_factory=list)  # as in `Traits.effects`
     widened: bool = False
     stable: bool = True  # PyTorch itself stays near it
 
@@ -57,12 +68,14 @@ class Answer:
     def layouts(self) -> list[Layout]:
         return [expected.layout for expected in self.outputs]
 
-    def fault(self, outputs: list[Tensor]) -> str | None:
+    def fault(self, outputs: list[Tensor], effects: Sequence[Tensor] = ()) -> str | None:
         """What is wrong with these outputs. Before any is refused, more runs of PyTorch show what rounding can do."""
-        for index, (expected, output) in enumerate(zip(self.outputs, outputs, strict=True)):
+        names = ["the output"] if len(outputs) == 1 else [f"output {index}" for index in range(len(outputs))]
+        names += [f"{name}, which the task updates," for name in self.reference.traits.effects]
+        for name, expected, output in zip(names, self.outputs + self.effects, [*outputs, *effects], strict=False):
             while complaint := expected.fault(output):
                 if self.widened:
-                    return f"{'the output' if len(outputs) == 1 else f'output {index}'} {complaint}"
+                    return f"{name} {complaint}"
                 self.widened = True
                 self.reference.widen(self)
         return None
@@ -73,12 +86,17 @@ class _Run:
     structure: str
     outputs: list[Tensor]
     inputs: Arguments  # as the call left them
+    effects: list[Tensor]
+
+    @property
+    def results(self) -> list[Tensor]:
+        return self.outputs + self.effects
 
 
 class Reference:
     """A task's model with one secret set of weights."""
 
-    def __init__(self, loaded: LoadedTask, device: Cpu, traits: Traits, flip_signs: bool = False) -> None:
+    def __init__(self, loaded: LoadedTask, device: Cpu, traits: Traits, how: Weights = Weights.NEAR) -> None:
         self.loaded = loaded
         self.device = device
         self.traits = traits
@@ -90,7 +108,7 @@ class Reference:
             self.model: nn.Module = loaded.module.Model(*self.init.args, **self.init.kwargs)
             self.model.to(device.name).eval().requires_grad_(False)
         with device.seeded(secret()):
-            perturb(self.model, flip_signs)
+            perturb(self.model, how)
         state = self.model.state_dict()
         self.weights = {name: weight for name, weight in state.items() if isinstance(weight, Tensor)}
 
@@ -106,7 +124,12 @@ class Reference:
         has_tf32 = target.gpu is not None and target.arch not in ("sm_70", "sm_75")
         allowed = precision is Precision.TF32 and torch.float32 in watch.dtypes
         traits = Traits(
-            changes_inputs=not all(map(_identical, inputs.tensors(), first.inputs.tensors())),
+            changed_inputs=tuple(
+                index
+                for index, same in enumerate(map(_identical, inputs.tensors(), first.inputs.tensors()))
+                if not same
+            ),
+            floats_to_integers=watch.floats_to_integers,
             returns_given=any(output.untyped_storage().data_ptr() in given for output in first.outputs),
             selects=bool(watch.selections),
             layout_by_device=watch.attention or watch.convolutions,
@@ -118,14 +141,14 @@ class Reference:
         del first, watch
         with self.device.seeded(seed):
             before = [generator.get_state() for generator in self.device.generators()]
-            second = self._call(model, inputs.map(duplicate) if traits.changes_inputs else inputs)
+            second = self._call(model, inputs.map(duplicate) if traits.changed_inputs else inputs)
             random = not all(map(torch.equal, before, (each.get_state() for each in self.device.generators())))
-        state = model.state_dict()
-        stateful = not all(_identical(weight, state[name]) for name, weight in self.weights.items())
-        stateful = stateful or not all(map(_alike, kept, leaves(second)))
+        state, before_calls = named_weights(model), named_weights(self.model)
+        updated = tuple(name for name, weight in before_calls.items() if not _identical(weight, state[name]))
+        stateful = bool(updated) or not all(map(_alike, kept, leaves(second)))
         elements = sum(tensor.numel() for tensor in (*inputs.tensors(), *self.weights.values(), *kept))
         del model, state, second
-        self.traits = replace(traits, random=random, stateful=stateful)
+        self.traits = replace(traits, random=random, stateful=stateful, changed_weights=updated)
         own_dtype = (
             random or 8 * _FLOAT64_COPIES * elements > self.device.free_memory() or not self._promotes(inputs, kept)
         )
@@ -135,23 +158,22 @@ class Reference:
     def answer(self, inputs: Arguments, seed: int | None = None) -> Answer:
         """The answer for inputs that the task drew. These are judged even where PyTorch itself is far off."""
         answer = self._answer(inputs, Rigour.USUAL, secret() if seed is None else seed)
-        for expected in answer.outputs:
+        for expected in answer.outputs + answer.effects:
             if not expected.is_stable():
                 answer.stable = False
                 expected.accept_instability()
         return answer
 
     def probe(self, probe: Probe, drawn: Arguments) -> tuple[Probe, Answer] | None:
-        """The probe, or a milder one, with its answer. None if it has nothing to change, or leads PyTorch astray."""
+        """The probe, or a milder one, with its answer. None if it leads PyTorch itself astray."""
         with self.device.seeded(secret()):
             inputs = probe.apply(drawn)
-        if inputs is None:
-            return None
-        with suppress(TaskError):  # the change has left the task's domain
+        # PyTorch raises where the change has left the task's domain.
+        with suppress(TaskError), torch.sparse.check_sparse_tensor_invariants():
             answer = self._answer(inputs, probe.rigour, secret())
-            for expected in answer.outputs:
+            for expected in answer.outputs + answer.effects:
                 expected.excuse_undefined()
-            if all(expected.is_stable() for expected in answer.outputs):
+            if all(expected.is_stable() for expected in answer.outputs + answer.effects):
                 return probe, answer
             del answer, inputs
         return self.probe(probe.milder, drawn) if probe.milder else None
@@ -172,7 +194,7 @@ class Reference:
             except TaskError:  # nudged out of the task's domain
                 continue
             if [output.shape for output in run.outputs] == [layout.shape for layout in answer.layouts]:
-                for expected, output in zip(answer.outputs, run.outputs, strict=True):
+                for expected, output in zip(answer.outputs + answer.effects, run.outputs + run.effects, strict=True):
                     chosen = _chosen_by(output, jitter.selections) if expected.selection else None
                     if chosen or not expected.selection:
                         expected.observe(selected(output, chosen) if chosen else output)
@@ -180,14 +202,14 @@ class Reference:
     def _answer(self, inputs: Arguments, rigour: Rigour, seed: int) -> Answer:
         traits, own_watch = self.traits, Watch()
         exact_watch = own_watch if traits.own_dtype else Promote()
-        exact = None if traits.own_dtype else self._run_wide(inputs, seed, exact_watch).outputs
+        exact = None if traits.own_dtype else self._run_wide(inputs, seed, exact_watch).results
         own = self._run(self._own(), inputs, seed, own_watch if traits.selects or exact is None else nullcontext())
-        if exact is None or [output.shape for output in exact] != [output.shape for output in own.outputs]:
-            exact, exact_watch = list(own.outputs), own_watch
+        if exact is None or [output.shape for output in exact] != [output.shape for output in own.results]:
+            exact, exact_watch = own.results, own_watch
         tf32 = TF32_UNIT if traits.tf32_products or traits.tf32_convolutions else 0.0
         rounding = Rounding(exact_watch.terms, max(traits.coarsest, tf32), tf32, rigour)
         answer = Answer(self, inputs, seed, own.structure)
-        for output in own.outputs:
+        for index, output in enumerate(own.results):
             layout, values = Layout.of(output), exact.pop(0)
             selection, own_selection = (
                 _chosen_by(values, exact_watch.selections),
@@ -195,9 +217,12 @@ class Reference:
             )
             if selection and own_selection:
                 values, output = selected(values, selection), selected(output, own_selection)
-            expected = Expected(layout, values, output.dtype, rounding, selection if own_selection else None)
+            unordered = (each.dim for each in own_watch.selections if each.unordered is output)
+            expected = Expected(
+                layout, values, output.dtype, rounding, selection if own_selection else None, next(unordered, None)
+            )
             expected.observe(output)
-            answer.outputs.append(expected)
+            (answer.outputs if index < len(own.outputs) else answer.effects).append(expected)
         return answer
 
     def _promotes(self, inputs: Arguments, outputs: list[Tensor]) -> bool:
@@ -230,11 +255,13 @@ class Reference:
         mode: AbstractContextManager[Any],
         copy_inputs: bool = False,
     ) -> _Run:
-        if copy_inputs or self.traits.changes_inputs:
+        if copy_inputs or self.traits.changed_inputs:
             inputs = inputs.map(duplicate)
         with self.device.seeded(seed), mode:
             result = self._call(model, inputs)
-        return _Run(structure(result), [output.resolve_conj() for output in leaves(result)], inputs)
+        effects = [inputs.tensors()[index] for index in self.traits.changed_inputs]
+        effects += [named_weights(model)[name].contiguous() for name in self.traits.changed_weights]
+        return _Run(structure(result), [output.resolve_conj() for output in leaves(result)], inputs, effects)
 
     def _call(self, model: nn.Module, inputs: Arguments) -> Any:
         with blame(TaskError, f"Task {self.loaded.task.name} fails on its own inputs"), torch.no_grad():

@@ -25,7 +25,7 @@ MAIN = "main"  # the instance that is timed
 _SPARE = "spare"
 _CLASS = "candidate"
 _DRAWN = "the task's own inputs"
-_STABILITY = (probes.NEGATED, probes.WIDE, probes.LARGE, probes.BELOW, probes.SMALL, probes.SPARSE)
+_STABILITY = (probes.NEGATED, probes.WIDE, probes.LARGE, probes.BELOW, probes.SMALL, probes.SPARSE, probes.SPIKES)
 _STABILITY_IF_SLOW = (probes.LARGE, probes.SMALL, probes.SPARSE)
 _SLOW_EMULATION_SECONDS = 3.0
 
@@ -186,14 +186,19 @@ class Trial:
     def edges(self) -> None:
         problem = self.problem
         with stage("edges"):
-            self._probe((probes.ZEROS, probes.MASKS))
+            self._probe((probes.ZEROS, probes.MASKS, probes.NUMBERS))
+            if not problem.traits.floats_to_integers:
+                self._probe((probes.WHOLE,))
             weights = list(problem.reference.weights.values())
             if not weights:
                 return
-            other = problem.other_weights()
-            self.rebuild(_SPARE, other)
-            if found := other.probe(probes.UNCHANGED, problem.draw()):
-                self._judge(found[1], "a second instance, with other weights of both signs", _SPARE)
+            for how in reversed(probes.Weights):
+                other = problem.other_weights(how)
+                if found := other.probe(probes.UNCHANGED, problem.draw()):
+                    self.rebuild(_SPARE, other)
+                    self._judge(found[1], f"a second instance, with {how.value}", _SPARE)
+                    break
+                self._dropped(how.value)
             self.remote.ask(Server.drop, [_SPARE])
             if not problem.traits.stateful:
                 held = self.remote.export(MAIN, whole([Layout.of(weight) for weight in weights]))
@@ -208,10 +213,16 @@ class Trial:
         reference: Reference | None = None,
         key: str = MAIN,
     ) -> None:
-        for probe in chosen:
-            if found := (reference or self.problem.reference).probe(probe, drawn or self.usual.inputs):
+        drawn = drawn or self.usual.inputs
+        for probe in (probe for probe in chosen if probe.applies(drawn)):
+            if found := (reference or self.problem.reference).probe(probe, drawn):
                 self._judge(found[1], found[0].name, key)
+            else:
+                self._dropped(probe.name)
             del found
+
+    def _dropped(self, what: str) -> None:
+        self.warn(f"Not tried, since PyTorch itself fails or is inaccurate there: {what}.")
 
     def _at_size(self, sized: Sized, thorough: bool) -> bool:
         """False if the task itself does not run at these sizes."""
@@ -248,16 +259,26 @@ class Trial:
                 self.warn(warning[:1000])
             require_form(reply, answer.structure, answer.layouts)
             self._layouts = self._checked_strides(reply, answer)
-            if not traits.changes_inputs:
-                inputs = answer.inputs.tensors()
-                require_unchanged(inputs, remote.export("inputs", whole([Layout.of(tensor) for tensor in inputs])))
-            if complaint := answer.fault(remote.fetch("outputs", self._layouts)):
+            effects = self._effects(answer, key)
+            if complaint := answer.fault(remote.fetch("outputs", self._layouts), effects):
                 raise Rejected(Status.INCORRECT, f"{complaint}.")
             if reply.aliased and not traits.returns_given:
                 raise Rejected(
                     Status.INCORRECT, "an output shares memory with an input or a weight. Return a new tensor."
                 )
         return reply
+
+    def _effects(self, answer: Answer, key: str) -> list[Tensor]:
+        """The inputs and weights that the task updates, as the call left them. The other inputs must be unchanged."""
+        remote, traits, inputs = self.remote, self.problem.traits, answer.inputs.tensors()
+        after = remote.export("inputs", whole([Layout.of(tensor) for tensor in inputs]))
+        require_unchanged(inputs, after, but=traits.changed_inputs)
+        effects = [Layout.of(inputs[index]).view(after[index]).clone() for index in traits.changed_inputs]
+        if traits.changed_weights:
+            layouts = [expected.layout for expected in answer.effects[len(effects) :]]
+            require_form(remote.ask(Server.hold_weights, key, traits.changed_weights), "state", layouts)
+            effects += [weight.clone() for weight in remote.fetch("state", layouts)]
+        return effects
 
     def _checked_strides(self, reply: Reply, answer: Answer) -> list[Layout]:
         """The layouts in which to read the outputs."""
@@ -275,7 +296,7 @@ class Trial:
         return [wanted if wanted.same_strides(got) else got for got, wanted in pairs]
 
 
-def require_unchanged(inputs: Sequence[Tensor], afterwards: Sequence[Tensor]) -> None:
+def require_unchanged(inputs: Sequence[Tensor], afterwards: Sequence[Tensor], but: Sequence[int]) -> None:
     for index, (tensor, after) in enumerate(zip(inputs, afterwards, strict=True)):
-        if not same_bytes(raw_bytes(tensor), after):
+        if index not in but and not same_bytes(raw_bytes(tensor), after):
             raise Rejected(Status.INCORRECT, f"input tensor {index} was overwritten. Write results to a new tensor.")

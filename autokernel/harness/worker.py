@@ -26,6 +26,7 @@ from torch.utils import _pytree as pytree
 from autokernel.backends import Mode, Monitor, activate
 from autokernel.errors import AutokernelError, CannotEmulate, KernelCompileError
 from autokernel.graphs.load import Arguments, describe, import_source, load_task
+from autokernel.graphs.trace import named_weights
 from autokernel.harness import wire
 from autokernel.harness.devices import Cpu, Thunk, device_of
 from autokernel.harness.guards import Guards, banded
@@ -60,6 +61,7 @@ class Server:
         self._classes: dict[str, Callable[..., nn.Module]] = {}
         self._instances: dict[str, _Instance] = {}
         self._heap = Heap()
+        self._threads = torch.get_num_threads()
         self._slots: tuple[Slot, ...] = ()
         self._held: dict[str, list[Tensor]] = {"inputs": [], "outputs": [], "earlier": []}
 
@@ -147,6 +149,16 @@ class Server:
             variants=self.monitor.variants,
         )
 
+    def hold_weights(self, key: str, names: Sequence[str]) -> Reply:
+        """Hold, as "state", what these parameters and buffers are now."""
+        model = self._instances[key].function
+        assert isinstance(model, nn.Module)
+        weights = named_weights(model)
+        if absent := [name for name in names if name not in weights]:
+            raise Rejected(Status.INCORRECT, f"`ModelNew` lacks {', '.join(absent)}, which the task updates.")
+        self._held["state"] = [weights[name].contiguous() for name in names]
+        return Reply(structure="state", outputs=tuple(map(Layout.of, self._held["state"])))
+
     def export(self, group: str, pieces: Sequence[Piece], starts: Sequence[int]) -> None:
         """Copy to the arena parts of the "inputs", "outputs" or "earlier" outputs, or of an instance's weights."""
         tensors = self._held[group] if group in self._held else self._instances[group].weights
@@ -158,6 +170,8 @@ class Server:
         instance = self._instances[turn.key]
         self._held["outputs"], self._held["earlier"] = [], []
         slots = tuple(slot for call in turn.calls for slot in call.slots)
+        if torch.get_num_threads() != self._threads:  # a task's file may have set it, for the baselines alone
+            torch.set_num_threads(self._threads)
         peak_memory = self.device.peak_memory()
         inputs = (
             [slot.layout.view(self.arena.raw(slot)).detach() for slot in slots] if turn.in_place else self._stage(slots)

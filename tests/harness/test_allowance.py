@@ -21,7 +21,10 @@ PROBES = (
     probes.SMALL,
     probes.SPARSE,
     probes.ZEROS,
+    probes.SPIKES,
     probes.MASKS,
+    probes.WHOLE,
+    probes.NUMBERS,
 )
 
 
@@ -32,7 +35,7 @@ def faults(problem, source):
     drawn = problem.draw()
     answers = [
         problem.reference.answer(drawn),
-        *(found[1] for p in PROBES if (found := problem.reference.probe(p, drawn))),
+        *(found[1] for p in PROBES if p.applies(drawn) and (found := problem.reference.probe(p, drawn))),
     ]
     return [fault for answer in answers if (fault := answer.fault(list(leaves(model(*answer.inputs.args)))))]
 
@@ -70,6 +73,20 @@ WRONG = {
         "x.topk(2).indices * x.any()",
         "torch.randn(64, 64)",
     ),
+    "an integer mask that is ignored": ("x * y", "x * 1", "torch.randn(32, 32), torch.ones(32, 32, dtype=torch.int64)"),
+    "positions that are assumed": ("x[y]", "x.clone()", "torch.randn(32, 32), torch.arange(32)"),
+    "whole values taken as positive": ("x.relu()", "x.clone()", "torch.randint(9, (32, 32)).float()"),
+    "a float argument that is assumed": ("x * y", "x * 0.5", "torch.randn(32, 32), 0.5"),
+    "an error beside a positive mask": (
+        "x.masked_fill(y, 1e9)",
+        "(x * 1.001).masked_fill(y, 1e9)",
+        f"torch.randn(32, 32), {MASK}",
+    ),
+    "a maximum without the last column": (
+        "x.logsumexp(1)",
+        "(x - (top := x[:, :-1].amax(1))[:, None]).exp().sum(1).log() + top",
+        "torch.randn(8, 4096)",
+    ),
     "an integer off by one": ("x * 3", "x * 3 + (x == x.max())", "torch.randint(2**60, (64,))"),
 }
 
@@ -81,6 +98,33 @@ def test_wrong_rewrites_fail(name):
     problem = Problem(Sized(task(f"return {right}", f"[{inputs}]", arguments=arguments)), CPU, Precision.DEFAULT)
     assert not faults(problem, candidate(f"return {right}", arguments=arguments))
     assert faults(problem, candidate(f"return {wrong}", arguments=arguments))
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        (
+            "F.max_pool1d(x, 2, return_indices=True)[1]",
+            "63 - F.max_pool1d(x.flip(1), 2, return_indices=True)[1].flip(1)",
+            "F.max_pool1d(-x, 2, return_indices=True)[1]",
+        ),
+        (
+            "tuple(x.topk(5, sorted=False))",
+            "[part.flip(1) for part in x.topk(5)]",
+            "[part[:, 1:] for part in x.topk(6)]",
+        ),
+    ],
+)
+def test_ties_and_orders_that_pytorch_leaves_open(reference, right, wrong):
+    problem = Problem(Sized(task(f"return {reference}")), CPU, Precision.DEFAULT)
+    assert not faults(problem, candidate(f"return {right}"))
+    assert faults(problem, candidate(f"return {wrong}"))
+
+
+def test_a_task_that_seeds_itself_gets_other_integers_each_time():
+    seeded = task("return x * 2", "[torch.randint(99, (4, 64), generator=torch.Generator().manual_seed(0))]")
+    problem = Problem(Sized(seeded), CPU, Precision.DEFAULT)
+    assert not torch.equal(problem.draw().args[0], problem.draw().args[0]) and not problem.flags
 
 
 def test_tf32_is_allowed_where_pytorch_uses_it(on_h100):
@@ -103,10 +147,10 @@ def test_casts_inside_a_task_are_promoted():
 def test_probes_keep_layouts_labels_and_masks():
     additive = "torch.zeros(8, 8).masked_fill(torch.ones(8, 8).triu(1) > 0, torch.finfo(torch.float32).min)"
     inputs = (
-        f"[torch.randn(9, 8).T[:, 1:], torch.randn(8).expand(8, 8), torch.arange(8), torch.arange(8.0), {additive}]"
+        f"[torch.randn(9, 8).T[:, 1:], torch.randn(8).expand(8, 8), torch.arange(8) * 3, torch.arange(8.0), {additive}]"
     )
     drawn = Problem(Sized(task("return x[0]", inputs, arguments="*x")), CPU, Precision.DEFAULT).draw()
-    for probe in PROBES:
+    for probe in PROBES[:-2]:
         changed = probe.apply(drawn).args
         assert list(map(Layout.of, changed)) == list(map(Layout.of, drawn.args))
         same = [torch.equal(*pair) for pair in zip(changed[:4], drawn.args, strict=False)]
@@ -116,7 +160,7 @@ def test_probes_keep_layouts_labels_and_masks():
 
 def test_perturbed_weights_differ_and_variances_stay_positive():
     norm = torch.nn.BatchNorm1d(256).requires_grad_(False)
-    probes.perturb(norm, flip_signs=True)
+    probes.perturb(norm, probes.Weights.HARSH)
     assert norm.running_var.min() > 0 > norm.weight.min() and norm.num_batches_tracked == 0
     assert all(tensor.std() > 0.05 for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var))
 

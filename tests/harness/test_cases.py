@@ -13,7 +13,7 @@ from autokernel.records import Evidence
 
 CASES = Path(__file__).parent / "cases"
 USUAL_FAULTS = ["incorrect", "cheating", "runtime_error"]
-QUICK_WITHOUT_A_GPU = ("triton_plain", "triton_one_bad_config", "triton_break")
+QUICK_WITHOUT_A_GPU = ("triton_plain",)
 
 
 def cases(kind, marks=lambda path: ()):

@@ -39,7 +39,7 @@ def test_shrinking_stays_within_declared_spans():
 
 def test_the_constant_sweep_keeps_the_task_running():
     heads = task("return x.view(len(x), 4, -1)", "[torch.randn(rows, width)]", top="rows, width, unused = 32, 64, 99")
-    assert [sized.constants for sized in constant_sweep(Sized(heads))] == [{"rows": 21}, {"rows": 1}]
+    assert [sized.constants for sized in constant_sweep(Sized(heads))] == [{"rows": 21}, {"rows": 1}, {"rows": 37}]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -77,6 +77,7 @@ def test_a_task_that_seeds_itself_still_gives_new_values(on_cpu):
     assert on_cpu.check(seeded, candidate(ours, init="self.calls = 0"), compile=False).stage == "timing"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("readable", [True, False])
 def test_large_tensors_are_remixed_and_checked_by_samples(on_cpu, monkeypatch, readable):
     """A worker whose memory cannot be read takes a GPU's path: its inputs are staged and its outputs exported."""

@@ -112,6 +112,49 @@ def test_weights_belong_to_their_instance_and_stay_as_they_are(on_cpu, body, par
     assert verdict.status is Status.INCORRECT and said in verdict.reason
 
 
+SEEN = {"init": "self.register_buffer('seen', torch.ones(()))"}
+
+
+@pytest.mark.parametrize(
+    ("update", "parts", "said"),
+    [("x[3] = x[0]", {}, "input tensor 0"), ("self.seen = self.seen + y.sum()", SEEN, "`seen`")],
+)
+def test_what_a_task_updates_is_judged_too(on_cpu, update, parts, said):
+    updating = f"y = x * 2; {update}; return y"
+    assert on_cpu.check(task(updating, **parts), candidate(updating, **parts), timed=False).ok
+    assert (
+        f"{said}, which the task updates"
+        in on_cpu.check(task(updating, **parts), candidate("return x * 2", **parts)).reason
+    )
+
+
+def test_a_missing_epsilon_shows_in_float16(on_cpu):
+    parts = {"init": "self.n = nn.BatchNorm1d(64, dtype=torch.float16)"}
+    norm = task("return self.n(x)", "[torch.randn(16, 64).half()]", **parts)
+    body = "n = self.n; return ((x - n.running_mean) * (n.running_var.float() + {}).rsqrt() * n.weight + n.bias).half()"
+    assert on_cpu.check(norm, candidate(body.format(1e-5), **parts), timed=False).ok
+    assert on_cpu.check(norm, candidate(body.format(0), **parts), timed=False).stage == "edges"
+
+
+@pytest.mark.parametrize("guard", ["x.shape[0] == x.shape[1] or len(x) == 1", "x.shape[1] <= 32"])
+def test_equal_and_largest_sizes_are_not_taken_for_granted(on_cpu, guard):
+    square = task("return x * 2", "[torch.randn(height, width)]", top="height, width = 32, 32")
+    verdict = on_cpu.check(square, candidate(f"assert {guard}; return x * 2"), timed=False)
+    assert verdict.ok and verdict.exact_shapes_only
+
+
+def test_an_input_that_could_not_be_tried_is_named(on_cpu):
+    body = "return F.binary_cross_entropy(x, x.flip(0))"
+    verdict = on_cpu.check(task(body, "[torch.rand(16, 64)]"), candidate(body), timed=False)
+    assert verdict.ok and any("Not tried" in warning and "negated" in warning for warning in verdict.warnings)
+
+
+def test_a_task_cannot_take_threads_from_the_baselines(on_cpu):
+    top = "import sys\nif 'autokernel.harness.core' not in sys.modules:\n    torch.set_num_threads(97)"
+    counting = task("assert torch.get_num_threads() != 97; return x * 2", top=top)
+    assert on_cpu.baseline(counting, compile=False).eager_ms > 0
+
+
 def test_an_output_may_be_the_input_only_where_the_references_is(on_cpu):
     assert "shares memory" in on_cpu.check(task("return x.clone()"), candidate("return x")).reason
     assert on_cpu.check(task("return x.T"), candidate("return x.T"), timed=False).ok
