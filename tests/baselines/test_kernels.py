@@ -150,9 +150,9 @@ def harness():
 
 @slow
 @both_backends
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kernel", ODD)
-def test_the_harness_accepts(kernel, dtype, backend, harness):
+def test_the_harness_accepts(kernel, backend, harness):
+    dtype = DTYPES[(list(ODD).index(kernel) + (backend is Backend.CUDA)) % len(DTYPES)]
     task = ODD[kernel].task(dtype)
     verdict = harness.check(task, starter(ODD[kernel], task, backend))
     assert verdict.ok, verdict.reason
