@@ -62,6 +62,7 @@ def confirm():
         )
 
 
+@pytest.mark.slow
 def test_a_kernel_that_slows_the_whole_model_is_dropped(confirm):
     found = confirm("slow", "right")
     assert (found.kept, list(found.dropped)) == (("linear",), ["softmax"])
