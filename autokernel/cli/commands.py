@@ -207,7 +207,7 @@ def runs(runs_dir: o.RunsDir = None, as_json: o.Json = False) -> None:
         from autokernel.store import open_store
 
         with open_store(read_settings(runs_dir=runs_dir).runs_dir) as store:
-            found = store.runs()
+            found = [store.run(info.id).current() if info.state == "running" else info for info in store.runs()]
         output.answer(
             {"runs": [info.model_dump(mode="json", exclude={"settings"}) for info in found]}, views.runs(found)
         )

@@ -79,6 +79,12 @@ class Run:
         except InputError:
             return True
 
+    def current(self) -> RunInfo:
+        """As `info`, but a run that was killed while it ran shows as interrupted."""
+        info = self.info()
+        killed = info.state is RunState.RUNNING and not self.in_use()
+        return info.model_copy(update={"state": RunState.INTERRUPTED}) if killed else info
+
     def spend(self) -> Spend:
         def total(column: Any) -> Any:
             return sa.func.coalesce(sa.func.sum(column), 0)
