@@ -74,6 +74,16 @@ def confirm(
         return gate.confirmation(race, winners, kept, dropped)
 
 
+def time_eager(workload: Workload, harness: Harness) -> float | None:
+    """The eager model's time in a worker, with the allocator pinned as for its regions. None if it cannot run there."""
+    try:
+        packed = shipping.pack((workload.model, workload.inputs))
+    except NotConfirmed:
+        return None
+    with Entrant(pickle.dumps(partial(_runnable, packed, None, None)), confined=False) as eager:
+        return harness.race({"eager": eager}, workload.inputs.tensors(), seconds=1e-3)["eager"].time_ms
+
+
 class _Gate:
     def __init__(
         self, workload: Workload, harness: Harness, stack: ExitStack, seconds: float, on_stage: Callable[[Stage], None]

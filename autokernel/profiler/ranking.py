@@ -16,6 +16,7 @@ from autokernel.graphs.capture import Captured, capture
 from autokernel.graphs.workload import Workload
 from autokernel.hardware.bound import task_bound
 from autokernel.harness.core import Harness
+from autokernel.harness.gate import time_eager
 from autokernel.records import Baseline, Bound, Precision, Profile, RankedRegion, Stage, Target
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def profile(
     if not target.present:
         return Profile(model=workload.name, target=target, regions=_rank_by_bound(regions, bounds))
 
-    eager_ms = _time_eager(workload, target)
+    eager_ms = time_eager(workload, harness) or _time_here(workload, target)
     baselines = _time_regions(regions, harness, deadline, on_stage)
     regions = [region for region in regions if region.task.name in baselines]
     _require_some(regions, workload)
@@ -133,7 +134,7 @@ def _time_regions(
     return baselines
 
 
-def _time_eager(workload: Workload, target: Target) -> float:
+def _time_here(workload: Workload, target: Target) -> float:
     """The whole model's median time over up to 20 calls or about 2 seconds. Capture has warmed it up."""
     times: list[float] = []
     while len(times) < 20 and (len(times) < 2 or sum(times) < 2):
