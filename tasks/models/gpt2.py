@@ -1,4 +1,4 @@
-"""A small GPT-2 that scores a batch of text: learned positions, pre-norm blocks, tanh GELU and a tied head."""
+"""A small GPT-2 that scores a text: learned positions, pre-norm blocks, tanh GELU and a tied head."""
 
 import math
 
@@ -39,7 +39,7 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, layers=4, width=256, heads=4, context=1024):
+    def __init__(self, layers=4, width=256, heads=8, context=1024):
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, width)
         self.positions = nn.Embedding(context, width)
@@ -62,4 +62,4 @@ class Model(nn.Module):
 
 
 def get_inputs():
-    return [torch.randint(0, VOCABULARY, (2, 256)), torch.randint(0, VOCABULARY, (2, 256))]
+    return [torch.randint(0, VOCABULARY, (1, 512)), torch.randint(0, VOCABULARY, (1, 512))]
