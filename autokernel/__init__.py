@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from autokernel.api import optimize
     from autokernel.library.apply import apply
+    from autokernel.library.counts import hits
+    from autokernel.train.reward import Reward
 
-__all__ = ["apply", "optimize"]
-_HOMES = {"apply": "autokernel.library.apply", "optimize": "autokernel.api"}
+__all__ = ["Reward", "apply", "hits", "optimize"]
+_HOMES = {
+    "apply": "autokernel.library.apply",
+    "hits": "autokernel.library.counts",
+    "optimize": "autokernel.api",
+    "Reward": "autokernel.train.reward",
+}
 
 
 def __getattr__(name: str) -> Any:

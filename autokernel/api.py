@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from autokernel import exporting, pipeline
@@ -15,13 +16,14 @@ from autokernel.agents import sources
 from autokernel.agents.llm import connect
 from autokernel.agents.settings import Budget, SearchSettings
 from autokernel.errors import AutokernelError, InputError, MachineError
-from autokernel.graphs.load import Arguments, read_task
+from autokernel.graphs.load import Arguments, read_source, read_task
 from autokernel.graphs.workload import Workload, allows_tf32
 from autokernel.hardware.targets import resolve_target
-from autokernel.harness.core import Harness
 from autokernel.library.folder import check_destination
 from autokernel.pipeline import Watcher
-from autokernel.profiler.loading import load_for
+from autokernel.pool.core import Pool
+from autokernel.pool.opening import could_serve, find_target, is_cluster, open_pool
+from autokernel.profiler.loading import load_for, load_to_send
 from autokernel.records import Precision, Profile, Result, Stage, Target, Verdict, digest
 from autokernel.report.page import write_report
 from autokernel.settings import RunSettings, read_settings
@@ -35,25 +37,37 @@ def _unwatched(_: object) -> None:
     """The watcher of a run that nobody watches."""
 
 
-def optimize(model: Callable[..., Any], example_inputs: Any, **settings: Any) -> Result:
+def optimize(
+    model: Callable[..., Any], example_inputs: Any, *, more_inputs: Sequence[Any] = (), **settings: Any
+) -> Result:
     """Find kernels for a module or a function, and export them as a library for `autokernel.apply`.
 
-    `example_inputs` is a tuple of arguments, a dict of keyword arguments or one tensor. `settings` are those of
-    `autokernel.toml`, such as `llm`, `minutes`, `max_cost`, `target` and `out`. The model is left as it was.
+    `example_inputs` is a tuple of arguments, a dict of keyword arguments or one tensor. `more_inputs` lists
+    further calls, such as other lengths or a decoding step. `settings` are those of `autokernel.toml`, such as `llm`,
+    `minutes`, `max_cost`, `training` and `out`. The model is left as it was.
     """
     model = getattr(model, "_orig_mod", model)
-    inputs = Arguments.of(example_inputs)
+    if not isinstance(more_inputs, list | tuple):
+        raise InputError(
+            f"more_inputs is a {type(more_inputs).__name__}.", "Pass a list, with the inputs of each call."
+        )
+    inputs, more = Arguments.of(example_inputs), tuple(map(Arguments.of, more_inputs))
     if not callable(model) or isinstance(model, type):
         raise InputError(f"Cannot optimize {model!r}.", "Pass a built torch.nn.Module, or a function.")
-    if not inputs.tensors():
-        raise InputError("example_inputs holds no tensor.", "Pass a tuple of arguments, a dict of them, or a tensor.")
+    if not all(each.tensors() for each in (inputs, *more)):
+        raise InputError("A call's inputs hold no tensor.", "Pass a tuple of arguments, a dict of them, or a tensor.")
     chosen = read_settings(**settings)
     device = next((str(each.device) for each in inputs.tensors() if each.device.type != "cpu"), "cpu")
-    target = resolve_target(chosen.target or device)
-    if target.present and target.device != device:
+    if is_cluster(chosen.cluster):
+        target, chosen = None, chosen.changed({"target": chosen.target or device.partition(":")[0]})
+    elif (target := resolve_target(chosen.target or device)).present and target.device != device:
         raise InputError(f"The inputs are on {device}.", f"Move them and the model to {target.device}, the target.")
-    with _in_eval_mode(model):
-        workload = Workload(getattr(model, "__name__", type(model).__name__), model, inputs)
+    kind = "cuda" if device.startswith("cuda") else "cpu"
+    if chosen.usage.autocast is None and torch.is_autocast_enabled(kind):
+        chosen = chosen.changed({"autocast": "bf16" if torch.get_autocast_dtype(kind) is torch.bfloat16 else "fp16"})
+    # The caller's autocast is now a setting. Left on, it would reach the harness's own arithmetic too.
+    with nullcontext() if chosen.usage.training else _in_eval_mode(model), torch.autocast(kind, enabled=False):
+        workload = Workload(getattr(model, "__name__", type(model).__name__), model, inputs, more, chosen.usage)
         return start(chosen, _unwatched, target, workload)
 
 
@@ -61,28 +75,28 @@ def start(
     settings: RunSettings, watch: Watcher, target: Target | None = None, workload: Workload | None = None
 ) -> Result:
     """Begin a run of the main job, on the model file that `settings` names unless a workload is given."""
-    target = target or resolve_target(settings.target)
+    target = target or find_target(settings.target, settings.cluster, settings.harness)
     _check_settings(settings, target)
     workload = workload or _load(settings, target, watch)
     assert workload is not None
     settings = _tried(workload, target, settings)
-    with open_store(settings.runs_dir) as store, Harness(target, settings.harness) as harness:
+    with open_store(settings.runs_dir, settings.db) as store, _pool(settings, target) as pool:
         run = store.create_run("optimize", workload.name, target, _portable(settings))
-        return _finish(run, workload, harness, settings, watch)
+        return _finish(run, workload, pool, settings, watch)
 
 
-def resume(runs_dir: Path, name: str | None, changes: dict[str, Any], watch: Watcher) -> Result:
+def resume(runs_dir: Path, name: str | None, changes: dict[str, Any], watch: Watcher, db: str | None = None) -> Result:
     """Continue a run. What it has spent counts against its budget, which `changes` may raise."""
-    with _reopened(runs_dir, name) as (run, stored):
+    with _reopened(runs_dir, name, db) as (run, stored):
         settings = stored.changed(changes)
         _check_settings(settings, run.target)
         run.set_settings(_portable(settings))
         return _continue(run, settings, watch)
 
 
-def export(runs_dir: Path, name: str | None, changes: dict[str, Any], watch: Watcher) -> Result:
+def export(runs_dir: Path, name: str | None, changes: dict[str, Any], watch: Watcher, db: str | None = None) -> Result:
     """Write a run's library. New kernels are confirmed first, afresh and in the whole model."""
-    with _reopened(runs_dir, name) as (run, stored):
+    with _reopened(runs_dir, name, db) as (run, stored):
         settings = stored.changed(changes)
         if pipeline.stored_profile(run) is None:
             raise InputError(
@@ -96,15 +110,15 @@ def export(runs_dir: Path, name: str | None, changes: dict[str, Any], watch: Wat
 
 def profile(settings: RunSettings, watch: Watcher) -> tuple[str, Profile]:
     """Rank a model's regions, in a run of their own that `check` adds kernels to and `export` turns into a library."""
-    target = resolve_target(settings.target)
+    trusting = {"sandbox": False}  # no candidate runs
+    target = find_target(settings.target, settings.cluster, settings.changed(trusting).harness)
     workload = _load(settings, target, watch)
     assert workload is not None
     settings = _tried(workload, target, settings)
-    trusting = settings.harness.model_copy(update={"sandbox": False})  # no candidate runs
-    with open_store(settings.runs_dir) as store, Harness(target, trusting) as harness:
+    with open_store(settings.runs_dir, settings.db) as store, _pool(settings.changed(trusting), target) as pool:
         run = store.create_run("profile", workload.name, target, _portable(settings))
         with run.exclusive(), _marking_failure(run):
-            found = pipeline.rank(workload, harness, run, settings, watch, math.inf)
+            found = pipeline.rank(workload, pool, run, settings, watch, math.inf)
         run.set_state(RunState.DONE)
         return run.id, found
 
@@ -112,11 +126,12 @@ def profile(settings: RunSettings, watch: Watcher) -> tuple[str, Profile]:
 def check(task_path: Path, candidate_path: Path, settings: RunSettings) -> Verdict:
     """Judge one candidate. If the task belongs to a run for this target, the verdict is stored with that run."""
     task = read_task(task_path)
-    target = resolve_target(settings.target)
-    candidate = user_candidate(candidate_path, target)
-    with open_store(settings.runs_dir) as store:
-        with Harness(target, settings.harness) as harness:
-            verdict = harness.check(task, candidate.source)
+    read_source(candidate_path)  # a mistyped name should not wait for a cluster
+    devices = open_pool(settings.target, settings.cluster, settings.harness)  # refuses a bad target now
+    with open_store(settings.runs_dir, settings.db) as store:
+        with devices as pool:
+            target, candidate = pool.target, user_candidate(candidate_path, pool.target)
+            verdict = pool.check(task, candidate.source)
         owner = task_path.resolve().parent.parent
         alike = (info.id for info in store.runs() if info.target == target and store.runs_dir / info.id == owner)
         if run_id := next(alike, None):
@@ -141,42 +156,71 @@ def _check_settings(settings: RunSettings, target: Target) -> None:
     connect(settings.search, settings.budget)
 
 
+def _pool(settings: RunSettings, target: Target) -> AbstractContextManager[Pool]:
+    return open_pool(settings.target, settings.cluster, settings.harness, target=target)
+
+
+def _check_inductor_options(options: dict[str, Any]) -> None:
+    try:
+        if options:
+            torch.compile(_unwatched, options=options)
+    except RuntimeError as failure:
+        problem = str(failure).partition(", known options")[0]
+        raise InputError(f"{problem}.", "`torch._inductor.list_options()` lists Inductor's options.") from None
+
+
 def _load(settings: RunSettings, target: Target, watch: Watcher) -> Workload | None:
     if settings.model is None:
         return None
     watch(Stage(name="Loading", detail=str(settings.model.path)))
-    return load_for(settings.model, target)
+    return (load_to_send if is_cluster(settings.cluster) else load_for)(settings.model, target, settings.usage)
 
 
 def _tried(workload: Workload, target: Target, settings: RunSettings) -> RunSettings:
     """Run the model once, so that its errors come before a run is made. If it uses TF32, so must the baselines."""
-    workload.run()
+    _check_inductor_options(settings.harness.inductor_options)
+    if not (target.gpu and is_cluster(settings.cluster)):  # it may be too slow here, or need its GPU
+        workload.run()
     return settings.changed({"precision": Precision.TF32}) if target.gpu and allows_tf32() else settings
 
 
 def _portable(settings: RunSettings) -> dict[str, Any]:
     """The settings as they are stored, so that the run can be resumed from any directory."""
-    model = settings.model and settings.model.model_copy(update={"path": settings.model.path.absolute()})
+    model = settings.model
+    if model is not None and model.hub_name is None:
+        model = model.model_copy(update={"path": model.path.absolute()})
+    elif model is not None and (folder := Path(model.hub_name or "")).is_dir():
+        model = model.model_copy(update={"path": Path(f"hf:{folder.absolute()}")})
     starts = map(absolute_spec, settings.start_from)
     absolute = {"model": model, "out": settings.out and settings.out.absolute(), "start_from": tuple(starts)}
     return settings.model_copy(update=absolute).model_dump(mode="json")
 
 
 @contextmanager
-def _reopened(runs_dir: Path, name: str | None) -> Iterator[tuple[Run, RunSettings]]:
-    with open_store(runs_dir) as store:
+def _reopened(runs_dir: Path, name: str | None, db: str | None) -> Iterator[tuple[Run, RunSettings]]:
+    with open_store(runs_dir, db) as store:
         run = store.run(name)
         if run.info().command == "check":
             raise InputError(
                 f"Run {run.id} is a single check.", "Name a run of optimize or profile: `autokernel runs`."
+            )
+        if run.info().command == "bench":
+            raise InputError(
+                f"Run {run.id} is a suite's, and has no library.", "Its solutions are in its folder or --out."
+            )
+        attempts = f"`autokernel export {run.id} --sft FILE` writes its attempts."
+        if run.info().command == "train":
+            raise InputError(f"Run {run.id} trains a language model, and has no library.", attempts)
+        if run.info().command == "reward":
+            raise InputError(
+                f"Run {run.id} holds another trainer's rewards: it has no library, and nothing to resume.", attempts
             )
         with run.exclusive():
             yield run, RunSettings.model_validate(run.info().settings)
 
 
 def _continue(run: Run, settings: RunSettings, watch: Watcher) -> Result:
-    here = resolve_target(run.target.device or run.target.name)
-    if (here.hardware, here.present) != (run.target.hardware, run.target.present):
+    if not could_serve(run.target, settings.cluster):
         raise InputError(
             f"Run {run.id} was made for {run.target.hardware} on another machine, and its verdicts do not hold here.",
             "Start a new run, with --start-from and this run's library.",
@@ -184,17 +228,17 @@ def _continue(run: Run, settings: RunSettings, watch: Watcher) -> Result:
     workload = _load(settings, run.target, watch)
     if workload is None and pipeline.stored_profile(run) is None:
         raise InputError(f"Run {run.id} stopped before it had a profile.", "Call autokernel.optimize again.")
-    with Harness(run.target, settings.harness) as harness:
+    with _pool(settings, run.target) as pool:
         run.set_state(RunState.RUNNING)
-        return _finish(run, workload, harness, settings, watch)
+        return _finish(run, workload, pool, settings, watch)
 
 
-def _finish(run: Run, workload: Workload | None, harness: Harness, settings: RunSettings, watch: Watcher) -> Result:
+def _finish(run: Run, workload: Workload | None, pool: Pool, settings: RunSettings, watch: Watcher) -> Result:
     """Run the pipeline. However it ends, the best so far is exported."""
     with run.exclusive(), _marking_failure(run):
         try:
             result = pipeline.optimize(
-                workload, read_starts(settings.start_from, run.target), harness, run, settings, watch
+                workload, read_starts(settings.start_from, run.target), pool, run, settings, watch
             )
         except (KeyboardInterrupt, AutokernelError) as stop:
             found = pipeline.stored_profile(run)

@@ -1,5 +1,7 @@
 """Every error that autokernel raises on purpose. Each names its cause and, where there is one, its fix."""
 
+from typing import Self
+
 
 class AutokernelError(Exception):
     """A failure that the command line prints as one message, without a traceback."""
@@ -29,12 +31,41 @@ class TaskError(InputError):
     """A task does not load or run. This is never held against a candidate."""
 
 
+class Crashed(TaskError):
+    """The process that ran a task's own code crashed, hung or filled the memory."""
+
+    status: str  # a value of records.Status
+    what: str
+
+    @classmethod
+    def of(cls, status: str, what: str) -> Self:
+        error = cls(f"The process that ran it {what}.")
+        error.status, error.what = status, what
+        return error
+
+
 class LibraryError(InputError):
     """A kernel library is missing, damaged or from a newer release."""
 
 
 class MachineError(AutokernelError):
     """This machine lacks something, or failed: a compiler, a sandbox, a device, disk space."""
+
+
+class WorkFailed(MachineError):
+    """A pool's worker failed on one request, through no known fault of the task. Other requests may still succeed."""
+
+
+class NodeLost(MachineError):
+    """A cluster's node, or the worker on it, is gone."""
+
+    at_work: bool  # the work that it had may be the cause
+
+    @classmethod
+    def of(cls, cause: str, at_work: bool) -> Self:
+        error = cls(cause)
+        error.at_work = at_work
+        return error
 
 
 class ServiceError(AutokernelError):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from autokernel.agents.ledger import ATTEMPTS, COST, TIME
 from autokernel.library.folder import MANIFEST, Manifest, kernel_name, write_library
-from autokernel.records import Confirmation, Evidence, ExportedKernel, Profile, Result, Speedup, Winner
+from autokernel.records import Confirmation, Evidence, ExportedKernel, Intervals, Profile, Result, Speedup, Winner
 from autokernel.settings import RunSettings
 from autokernel.store import Run
 from autokernel.store.files import read_record, write_record
@@ -41,8 +42,11 @@ def export(run: Run, settings: RunSettings, profile: Profile, unconfirmed: str =
         model=profile.model,
         target=run.target,
         precision=settings.harness.precision,
-        compile_mode=confirmation.compile_mode if confirmation else "default",
+        compile_mode=confirmation.compile_mode if confirmation else settings.harness.compile_mode or "default",
+        inductor_options=settings.harness.inductor_options,
+        usage=settings.usage,
         speedup=speedup,
+        intervals=confirmation.intervals if confirmation else Intervals(),
     )
     folder = settings.out or run.folder / "library"
     if (stopped or not winners) and settings.out and (settings.out / MANIFEST).exists():
@@ -108,6 +112,8 @@ def _left_alone(run: Run, winners: Sequence[Winner]) -> dict[str, str]:
             reasons[name] = f"the best kernel, at {best[name].speedup.headline:.2f}x, is no clear win"
         elif rejected:
             reasons[name] = f"{rejected[-1].status}: {rejected[-1].reason}"
-        else:
-            reasons[name] = stored.not_lowered or stored.ended or "the run ended before its turn"
+        else:  # that the fuser passed says nothing of the other proposers
+            ended = stored.ended or "the run ended before its turn"
+            why_not = None if stored.ended in (None, TIME, COST, ATTEMPTS) else stored.not_lowered
+            reasons[name] = f"{ended}. The fuser: {why_not}" if why_not else ended
     return reasons

@@ -9,15 +9,17 @@ from contextlib import contextmanager
 
 from autokernel.agents.search import search
 from autokernel.agents.settings import Event, Job
-from autokernel.errors import NotConfirmed
+from autokernel.errors import ModelError, NotConfirmed, TaskError, WorkFailed
 from autokernel.exporting import export, remember, standing_confirmation
 from autokernel.graphs.load import read_task
 from autokernel.graphs.workload import Workload
 from autokernel.hardware.bound import task_bound
-from autokernel.harness.core import Harness
+from autokernel.harness import shipping
 from autokernel.harness.gate import confirm
-from autokernel.profiler import ranking
-from autokernel.records import Profile, Result, Stage
+from autokernel.pool.core import Pool
+from autokernel.pool.work import Request
+from autokernel.profiler import afar, ranking
+from autokernel.records import Confirmation, Profile, Result, Stage, Winner
 from autokernel.settings import RunSettings
 from autokernel.starting import Start, assign
 from autokernel.store import Run
@@ -33,7 +35,7 @@ CONFIRM_PART, CONFIRM_SECONDS = 0.4, 900  # kept back for the whole model, which
 def optimize(
     workload: Workload | None,
     starts: Sequence[Start],
-    harness: Harness,
+    pool: Pool,
     run: Run,
     settings: RunSettings,
     watch: Watcher,
@@ -41,16 +43,15 @@ def optimize(
     """Take a run from wherever it stands to its library. Only a run that has a profile can do without its workload."""
     seconds = math.inf if settings.budget.minutes is None else settings.budget.minutes * 60
     with _charged(run):
-        profile = stored_profile(run) or rank(workload, harness, run, settings, watch, seconds * PROFILE_PART)
+        profile = stored_profile(run) or rank(workload, pool, run, settings, watch, seconds * PROFILE_PART)
         watch(profile)
-        jobs = _jobs(profile, starts, harness, run, settings)
+        jobs = _jobs(profile, starts, pool, run, settings)
 
-    watch(Stage(name="Searching"))
+    watch(Stage(name="Searching", detail=f"on {count} devices" if (count := len(pool.devices)) > 1 else ""))
     kept_back = min(seconds * CONFIRM_PART, CONFIRM_SECONDS) if run.target.present else 0
     minutes = settings.budget.minutes and (seconds - kept_back) / 60
-    winners = search(
-        jobs, harness, run, settings.search, settings.budget.model_copy(update={"minutes": minutes}), watch
-    )
+    budget = settings.budget.model_copy(update={"minutes": minutes})
+    winners = search(jobs, pool, run, settings.search, budget, watch, cpu=pool.device.cpu)
 
     if not run.target.present or not winners or standing_confirmation(run):
         return export(run, settings, profile)
@@ -58,22 +59,48 @@ def optimize(
         return export(run, settings, profile, "it was passed from Python, and is not stored")
     try:
         with _charged(run):
-            remember(run, confirm(workload, winners, profile, harness, seconds - run.spend().seconds, watch))
+            remember(run, _confirm(workload, winners, profile, pool, seconds - run.spend().seconds, watch))
     except NotConfirmed as failure:
         return export(run, settings, profile, failure.cause)
     return export(run, settings, profile)
 
 
 def rank(
-    workload: Workload | None, harness: Harness, run: Run, settings: RunSettings, watch: Watcher, seconds: float
+    workload: Workload | None, pool: Pool, run: Run, settings: RunSettings, watch: Watcher, seconds: float
 ) -> Profile:
     assert workload is not None
     precision, folder = settings.harness.precision, run.folder / "tasks"
-    profile = ranking.profile(
-        workload, run.target, harness, folder, precision=precision, seconds=seconds, on_stage=watch
-    )
+    if pool.remote:
+        watch(Stage(name="Profiling", detail=f"{workload.name} on the cluster"))
+        try:
+            profile, tasks = pool.submit(Request(afar.profile, None, (shipping.pack(workload), seconds))).result()
+        except NotConfirmed as failure:
+            fix = "Remove what cannot be pickled, or run on the node itself with --cluster local."
+            raise ModelError(f"Cannot send {workload.name} to the cluster: {failure.cause}.", fix) from None
+        paths = {task.name: ranking.saved(task, folder).path for task in tasks}
+        regions = tuple(each.model_copy(update={"task": paths[each.name]}) for each in profile.regions)
+        profile = profile.model_copy(update={"regions": regions})
+    else:
+        with pool.here() as harness:
+            profile = ranking.profile(
+                workload, run.target, harness, folder, precision=precision, seconds=seconds, on_stage=watch
+            )
     write_record(run.folder / "profile.json", profile)
     return profile
+
+
+def _confirm(
+    workload: Workload, winners: Sequence[Winner], profile: Profile, pool: Pool, seconds: float, watch: Watcher
+) -> Confirmation:
+    if not pool.remote:
+        with pool.here() as harness:
+            return confirm(workload, winners, profile, harness, seconds, watch)
+    watch(Stage(name="Confirming", detail=f"the whole model with {len(winners)} kernels, on the cluster"))
+    given, timeout = (shipping.pack(workload), winners, profile), seconds if math.isfinite(seconds) else None
+    try:
+        return pool.submit(Request(afar.confirm, None, given, timeout=timeout)).result()
+    except (ModelError, TaskError, WorkFailed) as failure:
+        raise NotConfirmed(f"it failed on the cluster ({failure.cause[:500]})") from None
 
 
 def stored_profile(run: Run) -> Profile | None:
@@ -84,14 +111,14 @@ def stored_profile(run: Run) -> Profile | None:
     return found.model_copy(update={"regions": tuple(regions)})
 
 
-def _jobs(profile: Profile, starts: Sequence[Start], harness: Harness, run: Run, settings: RunSettings) -> list[Job]:
+def _jobs(profile: Profile, starts: Sequence[Start], pool: Pool, run: Run, settings: RunSettings) -> list[Job]:
     tasks = {region.name: read_task(region.task) for region in profile.regions}
-    given = assign(starts, list(tasks.values()), harness)
+    given = assign(starts, list(tasks.values()), pool)
     known = {stored.task.name for stored in run.tasks()}
     return [
         Job(
             task=tasks[region.name],
-            bound=task_bound(tasks[region.name], run.target, settings.harness.precision),
+            bound=region.bound or task_bound(tasks[region.name], run.target, settings.harness.precision),
             calls=region.calls,
             baseline_ms=region.time_ms,
             start_from=tuple(given.get(region.name, ())),

@@ -44,6 +44,9 @@ class Precision(StrEnum):
     TF32 = "tf32"
 
 
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
 class GpuLimits(Record):
     """What one launch may ask of a GPU."""
 
@@ -112,10 +115,22 @@ def digest(text: str) -> str:
 class ModelFile(Record):
     """A model as the command line describes it."""
 
-    path: Path
+    path: Path  # or "hf:NAME"
     class_name: str | None = None
     input_shape: str | None = None
+    more_shapes: tuple[str, ...] = ()  # each further --input-shape
     dtype: str | None = None
+
+    @property
+    def hub_name(self) -> str | None:
+        return str(self.path).removeprefix("hf:") if str(self.path).startswith("hf:") else None
+
+
+class Usage(Record):
+    """How the user calls the model. It holds for capture, the baselines and the confirmation alike."""
+
+    training: bool = False  # a call is a forward and a backward pass, in training mode
+    autocast: Literal["bf16", "fp16"] | None = None
 
 
 class Task(Record):
@@ -214,6 +229,7 @@ class Verdict(Record):
     reason: str | None = None
     evidence: Evidence | None = None
     stage: str | None = None  # where a rejected candidate failed
+    device: str | None = None  # which of several judged it, such as "cuda:1"; on a cluster, with its node
     time_ms: float | None = None
     speedup: Speedup = Speedup()
     intervals: Intervals = Intervals()
@@ -243,6 +259,8 @@ class HarnessSettings(Record):
     precision: Precision = Precision.DEFAULT
     sandbox: bool = True  # False accepts a machine on which some protection cannot be had
     lock_clocks: bool = False
+    compile_mode: CompileMode | None = None  # None: the fastest on a GPU, and the default on the CPU
+    inductor_options: dict[str, bool | int | float | str] = {}
 
 
 class RankedRegion(Record):
@@ -257,6 +275,7 @@ class RankedRegion(Record):
     recoverable_ms: float  # over all calls; for an absent target, what fusion saves at the speed of light
     task: Path
     baseline: Baseline | None = None
+    bound: Bound | None = None
 
 
 class Profile(Record):
@@ -267,6 +286,7 @@ class Profile(Record):
     regions: tuple[RankedRegion, ...]
     eager_ms: float | None = None  # the whole model's; None when the target is absent
     amdahl_limit: float | None = None  # the speedup if every region ran at its bound
+    peaks: Peaks | None = None
 
 
 class Winner(Record):
@@ -281,8 +301,19 @@ class Winner(Record):
         return digest(self.candidate.source)
 
 
+class WorkloadTimes(Record):
+    """The whole model on one of a run's several inputs."""
+
+    label: str  # the inputs' shapes
+    eager_ms: float
+    compile_ms: float
+    time_ms: float | None = None
+    speedup: Speedup = Speedup()
+    intervals: Intervals = Intervals()
+
+
 class Confirmation(Record):
-    """The whole model with the kernels in it, measured beside eager and torch.compile."""
+    """The whole model with the kernels in it, beside eager and torch.compile. Times are sums over the workloads."""
 
     judged: dict[str, str]  # task -> the digest of its kernel
     kept: tuple[str, ...]  # tasks
@@ -296,6 +327,7 @@ class Confirmation(Record):
     error: float | None = None  # the largest difference from eager's output, as a share of that output's scale
     compile_error: float | None = None  # the same for torch.compile alone
     peak_memory_bytes: dict[str, int] = {}
+    workloads: tuple[WorkloadTimes, ...] = ()  # when there are several
 
 
 class ExportedKernel(Record):

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from autokernel.agents.settings import Budget, SearchSettings
 from autokernel.errors import InputError
-from autokernel.records import HarnessSettings, ModelFile, Record
+from autokernel.records import HarnessSettings, ModelFile, Record, Usage
 
 FILE = Path("autokernel.toml")
 DEFAULT_MINUTES = 30.0
@@ -23,16 +23,19 @@ class RunSettings(Record):
 
     model: ModelFile | None = None  # None for a model that was passed from Python
     target: str | None = None
+    cluster: str | None = None  # a Ray cluster's address; None or "local" for this machine
     runs_dir: Path = Path("runs")
+    db: str | None = Field(default=None, exclude=True, repr=False)  # never stored, since it may hold a password
     out: Path | None = None
     start_from: tuple[str, ...] = ()
+    usage: Usage = Usage()
     search: SearchSettings = SearchSettings()
     harness: HarnessSettings = HarnessSettings()
     budget: Budget = Budget(minutes=DEFAULT_MINUTES)
 
     def changed(self, values: Mapping[str, Any], where: str = "") -> RunSettings:
         """These settings with `values`, whose keys are flat, put in. A value of None changes nothing."""
-        fields = self.model_dump()
+        fields: dict[str, Any] = self.model_dump() | {"db": self.db}
         for given, value in values.items():
             name = given.replace("-", "_")
             if name not in _HOMES:
@@ -53,12 +56,18 @@ class RunSettings(Record):
             raise InputError(f"The setting {name}{where} cannot be {first['input']!r}.", f"{first['msg']}.") from None
 
 
-_PARTS: dict[str, type[Record]] = {"search": SearchSettings, "harness": HarnessSettings, "budget": Budget}
-_HOMES = {name: [""] for name in ("target", "runs_dir", "out", "start_from")} | {
+_PARTS: dict[str, type[Record]] = {
+    "usage": Usage,
+    "search": SearchSettings,
+    "harness": HarnessSettings,
+    "budget": Budget,
+}
+_HOMES = {name: [""] for name in ("target", "cluster", "runs_dir", "db", "out", "start_from")} | {
     name: [home for home, other in _PARTS.items() if name in other.model_fields]
     for part in _PARTS.values()
     for name in part.model_fields
 }
+SETTINGS = frozenset(_HOMES)
 
 
 def read_settings(**overrides: Any) -> RunSettings:

@@ -11,8 +11,8 @@ from pathlib import Path
 from autokernel.errors import InputError
 from autokernel.graphs.load import load_task, read_source
 from autokernel.graphs.task_file import task_key
-from autokernel.harness.core import Harness
-from autokernel.library.folder import read_library
+from autokernel.library.folder import read_library, with_installed_runtime
+from autokernel.pool.core import Pool
 from autokernel.records import Backend, Candidate, Target, Task
 
 
@@ -49,13 +49,13 @@ def read_starts(specs: Sequence[str], target: Target) -> list[Start]:
 
 
 def user_candidate(path: Path, target: Target) -> Candidate:
-    source = read_source(path)
+    source = with_installed_runtime(read_source(path))
     marks = {Backend.TRITON: r"(import|from) triton", Backend.CUDA: r"__global__", Backend.CPP: r'extern \\?"C'}
     backend = next((backend for backend, mark in marks.items() if re.search(mark, source)), target.backends[0])
     return Candidate(source=source, proposer="user", backend=backend, note=path.name)
 
 
-def assign(starts: Sequence[Start], tasks: Sequence[Task], harness: Harness) -> dict[str, list[Candidate]]:
+def assign(starts: Sequence[Start], tasks: Sequence[Task], pool: Pool) -> dict[str, list[Candidate]]:
     """The candidates for each task's name. A library's go by the region's key; a file goes to the tasks it solves."""
     found = defaultdict(list)
     keys = {task.name: task_key(load_task(task)) for task in tasks} if any(start.task for start in starts) else {}
@@ -68,7 +68,7 @@ def assign(starts: Sequence[Start], tasks: Sequence[Task], harness: Harness) -> 
             chosen = [name for name in names if name == (start.name or Path(start.label).stem)]
             if not chosen and start.name is None:
                 source = start.candidate.source
-                chosen = [task.name for task in tasks if len(tasks) == 1 or harness.check(task, source, timed=False).ok]
+                chosen = [task.name for task in tasks if len(tasks) == 1 or pool.check(task, source, timed=False).ok]
             if not chosen:
                 raise InputError(
                     f"{start.label} is for none of this model's regions.",

@@ -24,11 +24,14 @@ from autokernel.bundled import TASKS
 from autokernel.graphs.load import import_source, load_task
 from autokernel.hardware.bound import task_bound
 from autokernel.hardware.targets import resolve_target
+from autokernel.library.folder import Manifest, write_library
 from autokernel.records import Backend, Target, Task
+from autokernel.store import open_store
 from benchmarks.baselines_tasks import DTYPES, LLAMA, ODD, build, emulate
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
+OPTIMIZE_MINUTES = 4
 PACKAGES = ("torch", "triton", "cupy", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-ml-py", "numpy", "pytest")
 
 
@@ -105,7 +108,9 @@ def tests(step: Step) -> None:
                 step.write({"test": report.nodeid, "ok": not report.failed, "outcome": report.outcome, **said})
 
     flags = ["-m", "gpu", "-q", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
-    sys.exit(pytest.main(flags, plugins=[Findings()]))
+    # Other tests' modules import packages that a GPU machine need not have.
+    files = [str(path) for path in sorted(Path("tests").rglob("test_*.py")) if "mark.gpu" in path.read_text()]
+    sys.exit(pytest.main([*flags, *files], plugins=[Findings()]))
 
 
 def emulator(step: Step) -> None:
@@ -160,13 +165,23 @@ def optimize(step: Step) -> None:
     ids, other_ids = (llama.get_inputs()[0].to(DEVICE) for _ in range(2))
     wanted = model(other_ids)
     with tempfile.TemporaryDirectory() as runs:
-        minutes = 0.75 * step.left() / 60  # the rest is for compiling the applied model
+        minutes = min(OPTIMIZE_MINUTES, 0.75 * step.left() / 60)  # the rest is for compiling the applied model
         result = autokernel.optimize(model, (ids,), target=DEVICE, minutes=minutes, runs_dir=runs, llm=[])
         step.write({"ok": True, "device": DEVICE, "result": result.model_dump(mode="json")})
         with step.finding(replayed_as_cuda_graph=False, kernels=len(result.kernels)) as row:
-            applied = autokernel.apply(model, result.library, unmeasured=False)
+            library = result.library if result.kernels else right_kernels(Path(runs), result.run)
+            applied = autokernel.apply(model, library)
             compare(row, replayed(applied, ids, other_ids) if GPU else applied(other_ids), wanted, roundings=8)
             row["replayed_as_cuda_graph"] = GPU
+            row["hits"] = sum(each.hits for each in autokernel.hits(applied).values())
+            row["ok"] &= row["hits"] > 0
+
+
+def right_kernels(runs: Path, name: str) -> Path:
+    """A library of a run's right kernels, fast or not: without any, a replay would show nothing."""
+    with open_store(runs) as store:
+        run = store.run(name)
+        return write_library(runs / "right", Manifest(model=name, target=run.target), run.best()).path
 
 
 def replayed(model: Callable[..., torch.Tensor], ids: torch.Tensor, other_ids: torch.Tensor) -> torch.Tensor:

@@ -76,7 +76,7 @@ def advance(run: Run, backend: Backend, options: argparse.Namespace) -> None:
         call_seconds=86_400,
         near_bound=math.inf,
     )
-    tasks = [read_task(HERE / "prompt_tasks" / f"{name}.py") for name in TRIALS[backend][1]]
+    tasks = [read_task(HERE / "prompt_tasks" / f"{name}.py") for name in options.task or TRIALS[backend][1]]
     jobs = [Job(task=task, bound=task_bound(task, run.target)) for task in tasks]
     with Harness(run.target, HarnessSettings(timeout=options.timeout)) as harness, suppress(OnlyWaiting):
         watcher = Watcher(math.inf if options.llm else options.wait)
@@ -116,6 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--backend", type=Backend, action="append", help="may repeat; all three by default")
+    parser.add_argument("--task", action="append", help="a name in prompt_tasks/; may repeat; six by default")
     parser.add_argument("--llm")
     parser.add_argument("--attempts", type=int, default=24, help="for each backend, built-in candidates included")
     parser.add_argument("--wait", type=float, default=3, help="seconds to wait for a reply before stopping")

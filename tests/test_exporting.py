@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from autokernel import exporting
+from autokernel import api, exporting
+from autokernel.errors import InputError
 from autokernel.hardware.targets import resolve_target
 from autokernel.library.folder import read_library
 from autokernel.records import (
@@ -74,3 +75,28 @@ def test_only_a_finished_result_with_kernels_replaces_a_library(run, regions, tm
     assert read_library(earlier.path) == earlier
     assert exporting.export(run, settings, PROFILE).library == earlier.path
     assert [kernel.source for kernel in read_library(earlier.path).kernels] == ["first"]
+
+
+@pytest.mark.parametrize(
+    ("ended", "said"),
+    [
+        ("--minutes is used up", "--minutes is used up"),
+        (None, "the run ended before its turn"),
+        ("nothing more to offer", "nothing more to offer. The fuser: Nothing in it can be fused."),
+    ],
+)
+def test_the_fuser_is_blamed_only_for_a_region_that_had_its_turn(run, regions, ended, said):
+    stored = run.add_task(regions[0].task, "")
+    run.set_not_lowered(stored.id, "Nothing in it can be fused.")
+    run.set_ended(stored.id, ended)
+    assert exporting.export(run, RunSettings(), PROFILE).left_alone["sin"] == said
+
+
+@pytest.mark.parametrize(("command", "said"), [("reward", "nothing to resume"), ("train", "has no library")])
+def test_a_trainers_run_is_not_taken_for_a_models(tmp_path, command, said):
+    with open_store(tmp_path) as store:
+        store.create_run(command, "suite", CPU, {})
+    for action in (api.resume, api.export):
+        with pytest.raises(InputError, match=said) as refusal:
+            action(tmp_path, None, {}, print)
+        assert "--sft" in refusal.value.fix

@@ -24,7 +24,7 @@ class Calls:
         self.answered: deque[Exchange] = deque()
         self.closed = not llms  # the budget allows no more calls
         self._threads: dict[int, threading.Thread] = {}
-        self._inbox: queue.SimpleQueue[Exchange | Exception] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Exchange | Exception | None] = queue.SimpleQueue()
         self._stop = threading.Event()
 
     @property
@@ -58,10 +58,15 @@ class Calls:
                 return
             if isinstance(arrived, Exception):
                 raise arrived
-            del self._threads[arrived.id]
-            self.ledger.call_ended(arrived.id, arrived.reply)
-            self.answered.append(arrived)
+            if arrived is not None:
+                del self._threads[arrived.id]
+                self.ledger.call_ended(arrived.id, arrived.reply)
+                self.answered.append(arrived)
             seconds = 0.0
+
+    def wake(self) -> None:
+        """End the wait of `collect`, from any thread."""
+        self._inbox.put(None)
 
     def close(self) -> None:
         self._stop.set()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Protocol
+from collections.abc import Generator, Hashable
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from autokernel.agents import sources
 from autokernel.agents.archive import score, spills
@@ -16,6 +18,10 @@ from autokernel.store import Attempt
 MIN_GAIN = 1.02  # a smaller one is not worth a second check
 NOISE = 1.1  # two checks of one kernel can differ by this factor
 
+T = TypeVar("T")
+# Work that yields each future that it waits for. The loop goes on with other work meanwhile, all on one thread.
+Steps = Generator[Future[Any], None, T]
+
 
 class Evaluator(Protocol):
     """The part of the harness that the search uses. Both methods raise TaskError for a broken task."""
@@ -25,12 +31,49 @@ class Evaluator(Protocol):
     def inspect(self, task: Task, source: str) -> Verdict: ...
 
 
-class Judge:
-    def __init__(self, context: Context, harness: Evaluator, ledger: Ledger) -> None:
-        self.run, self.on_event = context.run, context.on_event
-        self.harness, self.ledger = harness, ledger
+@runtime_checkable
+class Devices(Protocol):
+    """The same for a pool, which can have `slots` verdicts under way."""
 
-    def offer(self, state: TaskState, seed: Seed, *, prune_against: Verdict | None = None) -> Attempt | None:
+    @property
+    def slots(self) -> int: ...
+
+    def begin_check(self, task: Task, source: str, *, fresh: bool, timeout: float | None) -> Future[Verdict]: ...
+
+    def begin_inspect(self, task: Task, source: str) -> Future[Verdict]: ...
+
+
+class _OneDevice:
+    slots = 1
+
+    def __init__(self, harness: Evaluator) -> None:
+        self.harness = harness
+
+    def begin_check(self, task: Task, source: str, *, fresh: bool, timeout: float | None) -> Future[Verdict]:
+        return _known(self.harness.check(task, source, fresh=fresh, timeout=timeout))
+
+    def begin_inspect(self, task: Task, source: str) -> Future[Verdict]:
+        return _known(self.harness.inspect(task, source))
+
+
+def _known(verdict: Verdict) -> Future[Verdict]:
+    future: Future[Verdict] = Future()
+    future.set_result(verdict)
+    return future
+
+
+class Judge:
+    def __init__(self, context: Context, harness: Evaluator | Devices, ledger: Ledger) -> None:
+        self.run, self.on_event, self.ledger = context.run, context.on_event, ledger
+        self.devices = harness if isinstance(harness, Devices) else _OneDevice(harness)
+        self.confirm = context.settings.confirm
+        self._asked = 0
+        self._held: dict[Hashable, Future[None]] = {}
+
+    def has_room(self) -> bool:
+        return self._asked < self.devices.slots
+
+    def offer(self, state: TaskState, seed: Seed, *, prune_against: Verdict | None = None) -> Steps[Attempt | None]:
         """Judge a built-in proposer's candidate. A duplicate keeps its verdict; None means that the budget said no."""
         key = sources.fingerprint(seed.candidate.source)
         attempt = self.run.find(state.id, key)
@@ -41,45 +84,73 @@ class Judge:
                 state.id, seed.candidate, key, origin=seed.origin, parent_id=seed.parent_id
             )
             self.ledger.attempts += 1
-        return self.check(state, attempt, prune_against=prune_against)
+        return (yield from self.check(state, attempt, prune_against=prune_against))
 
-    def check(self, state: TaskState, attempt: Attempt, *, prune_against: Verdict | None = None) -> Attempt:
+    def check(self, state: TaskState, attempt: Attempt, *, prune_against: Verdict | None = None) -> Steps[Attempt]:
         """With `prune_against`, one that does not compile, or spills more than that, is not run."""
         if attempt.verdict:
             return attempt
+        return (yield from self._alone(attempt.id, self._first_check(state, attempt.id, prune_against)))
+
+    def promote(self, state: TaskState) -> Steps[None]:
+        """Make the leading contender the task's best. Only a measured win needs the second check."""
+        yield from self._alone(state, self._promote(state))
+
+    def _alone(self, key: Hashable, steps: Steps[T]) -> Steps[T]:
+        """Take the steps once no others with this key are under way."""
+        while held := self._held.get(key):
+            yield held
+        self._held[key] = held = Future()
+        try:
+            return (yield from steps)
+        finally:
+            del self._held[key]
+            if not held.cancelled():
+                held.set_result(None)
+
+    def _first_check(self, state: TaskState, attempt_id: int, prune_against: Verdict | None) -> Steps[Attempt]:
+        attempt = self.run.attempt(attempt_id)
+        if attempt.verdict:  # a duplicate was judged meanwhile
+            return attempt
         self.on_event(Checking(task=state.name, candidate=attempt.candidate))
         if prune_against:
-            compiled = self.harness.inspect(state.job.task, attempt.candidate.source)
-            if compiled.status is Status.COMPILE_ERROR:
+            compiled = yield from self._answer(self.devices.begin_inspect(state.job.task, attempt.candidate.source))
+            if compiled.status is Status.COMPILE_ERROR or compiled.stage == "node":  # that one takes nodes down
                 return self._store(state, attempt, compiled)
             if spills(compiled) > spills(prune_against):
                 reason = f"Not run: it spills {spills(compiled)} bytes of registers."
                 return self._store(state, attempt, compiled.model_copy(update={"reason": reason}))
-        return self._store(state, attempt, self._check(state, attempt))
+        return self._store(state, attempt, (yield from self._check(state, attempt)))
 
-    def promote(self, state: TaskState) -> None:
-        """Make the leading contender the task's best. Only a measured win needs the second check."""
+    def _promote(self, state: TaskState) -> Steps[None]:
         while leader := next((one for one in state.contenders if _promising(one, state.best)), None):
-            if _wins(leader):
+            if self.confirm and _wins(leader):
                 self.on_event(Checking(task=state.name, candidate=leader.candidate, confirming=True))
-                leader = self._store(state, leader, self._check(state, leader, fresh=True), fresh=True)
+                leader = self._store(state, leader, (yield from self._check(state, leader, fresh=True)), fresh=True)
             if leader.latest and _beats(leader, state.best, 1.0):
                 state.best = leader
                 self.run.set_best(state.id, leader.id)
                 self.on_event(NewBest(task=state.name, candidate=leader.candidate, verdict=leader.latest))
 
-    def _check(self, state: TaskState, attempt: Attempt, *, fresh: bool = False) -> Verdict:
+    def _check(self, state: TaskState, attempt: Attempt, *, fresh: bool = False) -> Steps[Verdict]:
         """Raises OutOfTime if the run's time ends first: that says nothing of the candidate, so it is not stored."""
         if not self.ledger.has_time():
             raise OutOfTime
-        left = self.ledger.seconds_left()
+        left, task, source = self.ledger.seconds_left(), state.job.task, attempt.candidate.source
         with self.ledger.timing("confirm" if fresh else "check"):
-            verdict = self.harness.check(
-                state.job.task, attempt.candidate.source, fresh=fresh, timeout=left if math.isfinite(left) else None
-            )
+            asked = self.devices.begin_check(task, source, fresh=fresh, timeout=left if math.isfinite(left) else None)
+            verdict = yield from self._answer(asked)
         if verdict.status is Status.TIMEOUT and not self.ledger.has_time():
             raise OutOfTime
         return verdict
+
+    def _answer(self, asked: Future[Verdict]) -> Steps[Verdict]:
+        self._asked += 1
+        try:
+            yield asked
+        finally:
+            self._asked -= 1
+        return asked.result()
 
     def _store(self, state: TaskState, attempt: Attempt, verdict: Verdict, *, fresh: bool = False) -> Attempt:
         attempt = self.run.add_verdict(attempt, verdict, fresh=fresh)

@@ -21,7 +21,6 @@ from autokernel.store import Attempt, Call, Exchange, Outcome, Role
 OPTIONAL = ("reference", "tensors", "guide", "tried", "playbook", "rival", "lessons", "examples")  # the last goes first
 SHOWN_TENSORS = 40
 _AGAIN = "\n\n# Your last reply could not be used\n\n"
-_CPU_FLAGS = ("avx2", "fma", "f16c", "avx512", "avx_vnni", "amx", "asimd", "sve", "bf16", "i8mm")
 
 
 class Strategy(StrEnum):
@@ -64,7 +63,7 @@ class Prompts:
             "backend": context.backend,
             "precision": context.settings.precision,
             "diagnose": diagnosis.diagnose,
-            "cpu": _describe_cpu,
+            "cpu": lambda: context.cpu or _describe_cpu(),
         }
 
     def call(self, llm: Llm, state: TaskState, brief: Brief, *, repair: int = 0) -> Call | None:
@@ -151,9 +150,4 @@ def _examples(task: Task, backend: Backend) -> list[str]:
 def _describe_cpu() -> str:
     import torch
 
-    flags = sorted(flag for flag in cpu.flags() if flag.startswith(_CPU_FLAGS))
-    caches = ", ".join(f"L{level} {size >> 10:,} KB" for level, size in enumerate(cpu.cache_sizes(), start=1))
-    return (
-        f"{len(cpu.cores())} logical cores, and PyTorch uses {torch.get_num_threads()} threads. "
-        f"Data caches, summed over these cores: {caches or 'unknown'}. Extensions: {' '.join(flags) or 'unknown'}."
-    )
+    return cpu.describe(torch.get_num_threads())

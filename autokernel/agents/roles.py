@@ -9,7 +9,7 @@ from autokernel.agents.archive import rival, score, spills
 from autokernel.agents.bandit import Bandit
 from autokernel.agents.calls import Calls
 from autokernel.agents.diagnosis import one_line
-from autokernel.agents.judge import MIN_GAIN, Judge
+from autokernel.agents.judge import MIN_GAIN, Judge, Steps
 from autokernel.agents.lessons import Lessons
 from autokernel.agents.prompting import Brief, Prompts, Strategy
 from autokernel.agents.settings import Asked, Replied
@@ -59,12 +59,12 @@ class Team:
         for call in dropped:  # what it follows stays unsettled, so a larger budget can take the chain further
             self._count_open(call, -1)
 
-    def take(self, exchange: Exchange) -> None:
+    def take(self, exchange: Exchange) -> Steps[None]:
         """Act on a reply. Doing so again, after a crash, repeats no check."""
         state, follow_up = self.states[exchange.call.task_id], None
         try:
             if state.ended is None:
-                exchange, follow_up = self._act(state, exchange)
+                exchange, follow_up = yield from self._act(state, exchange)
         finally:
             self._count_open(exchange.call, -1)
         self._learn(exchange)
@@ -74,7 +74,7 @@ class Team:
             self.calls.waiting.append(follow_up.model_copy(update={"previous_id": exchange.id}))
             self._count_open(follow_up, +1)
 
-    def _act(self, state: TaskState, exchange: Exchange) -> tuple[Exchange, Call | None]:
+    def _act(self, state: TaskState, exchange: Exchange) -> Steps[tuple[Exchange, Call | None]]:
         """The exchange with what came of it, and the call that follows it."""
         call, attempt = exchange.call, None
         parent = None if call.parent_id is None else self.run.attempt(call.parent_id)
@@ -89,7 +89,7 @@ class Team:
             Replied(task=state.name, model=call.model, role=call.role, outcome=outcome, detail=detail)
         )
         if attempt:
-            attempt, gain = self._judge(state, attempt)
+            attempt, gain = yield from self._judge(state, attempt)
             exchange = exchange.model_copy(update={"gain": gain})
         llm = self.calls.llms.get(call.model) or next(iter(self.calls.llms.values()), None)
         if llm is None:
@@ -123,11 +123,11 @@ class Team:
             state.id, candidate, key, parent_id=exchange.call.parent_id, exchange_id=exchange.id
         )
 
-    def _judge(self, state: TaskState, attempt: Attempt) -> tuple[Attempt, float]:
+    def _judge(self, state: TaskState, attempt: Attempt) -> Steps[tuple[Attempt, float]]:
         """The candidate with its verdicts, and its gain."""
+        yield from self.judge.check(state, attempt)
         before = score(state.best)
-        self.judge.check(state, attempt)
-        self.judge.promote(state)
+        yield from self.judge.promote(state)
         attempt = self.run.attempt(attempt.id)
         self.lessons.recent.append(f"{state.name}: {one_line(attempt)}")
         self._close_if_unmeasured(state, attempt)

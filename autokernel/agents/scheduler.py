@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from autokernel.agents.archive import score
 from autokernel.agents.ledger import Ledger
 from autokernel.agents.settings import TaskEnded
@@ -24,7 +26,8 @@ class Scheduler:
         return sorted(states, key=lambda s: s.recoverable_ms * DOUBT**s.stale / (1 + s.open_proposals), reverse=True)
 
     def to_seed(self) -> TaskState | None:
-        waiting = [state for state in self.open() if not state.seeded]
+        unseeded = (state for state in self.open() if not state.seeded)
+        waiting = [state for state in unseeded if state.unchecked or state.seeds or not state.busy]
         begun = [state for state in waiting if state.seeds is not None]  # the harness has its baselines warm
         return next(iter(begun or waiting), None)
 
@@ -33,13 +36,14 @@ class Scheduler:
         alone = (state for state in self.open() if not (state.proposals == 1 and state.open_proposals))
         return next((state for state in alone if state.seeded and self._llm_is_done(state) is None), None)
 
-    def to_tune(self) -> tuple[TaskState, Attempt] | None:
-        return next(((state, base) for state in self.open() if (base := self._worth_tuning(state))), None)
+    def to_tune(self, tuning: Container[TaskState]) -> tuple[TaskState, Attempt] | None:
+        others = (state for state in self.open() if state not in tuning)
+        return next(((state, base) for state in others if (base := self._worth_tuning(state))), None)
 
-    def retire(self, busy: TaskState | None) -> None:
+    def retire(self, tuning: Container[TaskState]) -> None:
         """End the tasks on which no work is left."""
         for state in self.open():
-            idle = state.seeded and state is not busy and not state.open_proposals
+            idle = state.seeded and not (state in tuning or state.busy or state.open_proposals)
             if idle and (reason := self._llm_is_done(state)) and not self._worth_tuning(state):
                 self.end(state, reason)
 
@@ -64,7 +68,9 @@ class Scheduler:
     def _worth_tuning(self, state: TaskState) -> Attempt | None:
         if not (self.settings.tuner and state.seeded and state.untuned) or self.near_bound(state):
             return None
-        if score(state.untuned[0]) < WITHIN_REACH * max(score(state.best), 1.0):
+        base, best = state.untuned[0], state.best
+        under_way = best and best.parent_id == base.id and best.candidate.proposer == "tuner"  # a resumed round
+        if not under_way and score(base) < WITHIN_REACH * max(score(best), 1.0):
             return None
         total_ms = sum(other.job.calls * (other.time_ms or 0.0) for other in self.states)
-        return state.untuned[0] if state.recoverable_ms >= self.settings.tuning_share * total_ms else None
+        return base if state.recoverable_ms >= self.settings.tuning_share * total_ms else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from autokernel.agents.archive import spills
-from autokernel.agents.judge import Judge
+from autokernel.agents.judge import Judge, Steps
 from autokernel.agents.settings import NotLowered
 from autokernel.agents.state import Context, Seed, TaskState
 from autokernel.errors import CannotLower
@@ -13,18 +13,19 @@ from autokernel.errors import CannotLower
 _REMADE = ("fuser", "baseline")  # their kernels for other sizes add nothing to what they make for these
 
 
-def try_next_seed(context: Context, state: TaskState, judge: Judge) -> None:
+def try_next_seed(context: Context, state: TaskState, judge: Judge) -> Steps[None]:
     """Check one of a task's seeds. After the last, confirm the best of them."""
     if state.unchecked:
-        judge.check(state, state.unchecked.pop())
+        yield from judge.check(state, state.unchecked.pop())
         return
     if state.seeds is None:
         state.seeds = deque(_gather(context, state))
     if state.seeds and not _enough(context, state):
-        judge.offer(state, state.seeds.popleft())
-    else:
-        state.seeds.clear()
-        judge.promote(state)
+        yield from judge.offer(state, state.seeds.popleft())
+        return
+    state.seeds.clear()
+    if state.busy <= 1:  # otherwise a seed is still on another device
+        yield from judge.promote(state)
         state.seeded = True
 
 

@@ -48,6 +48,7 @@ class SearchSettings(Record):
     lessons: bool = True
     bandit: bool = True  # off: strategies and models take turns
     scheduler: bool = True  # off: tasks take turns
+    confirm: bool = True  # off: a new best counts without its second check
     repairs: int = Field(default=3, ge=0)
 
     patience: int = Field(default=5, ge=1)  # LLM proposals in a row without a gain that end a task
@@ -82,6 +83,7 @@ class Job(Record):
     calls: int = 1
     baseline_ms: float | None = None  # the faster baseline's time per call, if it has been measured
     start_from: tuple[Candidate, ...] = ()  # checked first; one in another backend is ported by the LLM
+    rules: str = ""  # for the LLM: where this task is not judged by the usual contract
 
 
 class Progress(Record):

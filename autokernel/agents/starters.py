@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from inspect import Signature
 
 from torch import fx
 
-from autokernel.agents.starters_forward import candidate_source
+from autokernel.agents.starters_forward import Forward, candidate_source
+from autokernel.agents.starters_fused import FUSED_KERNELS, fused_launches
 from autokernel.agents.starters_graph import ATTENTION, PRODUCTS, is_glue
+from autokernel.agents.starters_launches import FusedForward
 from autokernel.agents.starters_probe import Call, Prober
 from autokernel.agents.starters_products import read_attention, read_gated_mlp, read_matmul
 from autokernel.agents.starters_rows import (
@@ -24,6 +27,7 @@ from autokernel.errors import TaskError
 from autokernel.graphs.load import LoadedTask, load_task
 from autokernel.graphs.ops import mutates, op_name
 from autokernel.graphs.trace import Traced, trace_task
+from autokernel.hardware.targets import present_gpus
 from autokernel.records import Backend, Candidate, Target, Task
 
 MAX_NODES = 200  # a longer graph is a whole model, not one kernel's work
@@ -58,15 +62,12 @@ _Plan = dict[fx.Node, Call]  # the call that gives each node; every other node t
 
 def offer(task: Task, target: Target, backend: Backend) -> list[Candidate]:
     """A ready candidate for each baseline that computes the task. The harness has yet to judge them."""
-    kernels = [kernel for kernel in READERS if has_baseline(backend, kernel)]
-    if backend not in target.backends or not kernels or not (read := _read(task)):
+    if backend not in target.backends or not (read := _read(task)):
         return []
-    loaded, traced, plans = read
-    sources = {
-        kernel: candidate_source(loaded, traced, plans[kernel], kernel, backend, target)
-        for kernel in kernels
-        if kernel in plans
-    }
+    loaded, traced = read
+    here = any(gpu.device == target.device for gpu in present_gpus())  # a cluster's driver may have no GPU
+    writers = _writers(traced, backend, str(target.device) if here else "cpu")
+    sources = {kernel: candidate_source(loaded, writer, kernel, backend, target) for kernel, writer in writers.items()}
     return [
         Candidate(source=source, proposer="baseline", backend=backend, note=f"the tuned {kernel} kernel")
         for kernel, source in sources.items()
@@ -76,29 +77,39 @@ def offer(task: Task, target: Target, backend: Backend) -> list[Candidate]:
 
 def examples(task: Task, backend: Backend) -> list[str]:
     """The sources of the baselines that are nearest to the task, each complete in itself."""
-    kernels = [kernel for kernel in READERS if has_baseline(backend, kernel)]
-    if not kernels or not (read := _read(task)):
+    if not (read := _read(task)):
         return []
-    _, traced, plans = read
-    ops = {op_name(node) for node in traced.graph.graph.nodes}
-    nearest = list(plans) or [kernel for kernel, names in _RESEMBLES.items() if ops & names] or ["softmax"]
-    return [baseline_source(backend, kernel) for kernel in nearest if kernel in kernels][:MAX_EXAMPLES]
+    ops = {op_name(node) for node in read[1].graph.graph.nodes}
+    resembling = [kernel for kernel, names in _RESEMBLES.items() if ops & names]
+    nearest = list(_writers(read[1], backend, "cpu")) or resembling or ["softmax"]
+    return [baseline_source(backend, kernel) for kernel in nearest if has_baseline(backend, kernel)][:MAX_EXAMPLES]
 
 
 @functools.lru_cache(maxsize=64)
-def _read(task: Task) -> tuple[LoadedTask, Traced, dict[str, _Plan]] | None:
+def _read(task: Task) -> tuple[LoadedTask, Traced] | None:
     try:
         loaded = load_task(task)
-        traced = trace_task(loaded)
+        return loaded, trace_task(loaded)
     except TaskError:  # the harness reports a broken task; one that only resists tracing is left to the LLM
         return None
+
+
+def _writers(traced: Traced, backend: Backend, device: str) -> dict[str, Callable[[Signature], Forward]]:
+    """For each of the backend's kernels that has work in this graph, what writes a forward around it."""
     graph = traced.graph.graph
     if len(graph.nodes) > MAX_NODES or any(map(mutates, graph.nodes)):
-        return loaded, traced, {}
-    outputs = graph.output_node().all_input_nodes
+        return {}
+    writers: dict[str, Callable[[Signature], Forward]] = {}
     prober = Prober()
-    plans = {kernel: _cover(outputs, kernel, {}, prober) for kernel in READERS}
-    return loaded, traced, {kernel: plan for kernel, plan in plans.items() if plan}
+    for kernel in dict.fromkeys([*READERS, *FUSED_KERNELS]):
+        if not has_baseline(backend, kernel):
+            continue
+        if backend is Backend.CPP and kernel in FUSED_KERNELS:
+            if launches := fused_launches(graph, kernel):
+                writers[kernel] = functools.partial(FusedForward, traced, launches=launches, kernel=kernel)
+        elif plan := _cover(graph.output_node().all_input_nodes, kernel, {}, prober):
+            writers[kernel] = functools.partial(Forward, traced, plan=plan, kernel=kernel, device=device)
+    return writers
 
 
 def _cover(nodes: Iterable[fx.Node], kernel: str, plan: _Plan, prober: Prober) -> _Plan | None:

@@ -6,7 +6,7 @@ import ast
 import inspect
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
 
@@ -28,13 +28,14 @@ from autokernel.agents.starters_probe import Call
 from autokernel.agents.starters_source import baseline_source, join, needed, statements
 from autokernel.graphs.load import LoadedTask
 from autokernel.graphs.ops import op_name, value
+from autokernel.graphs.region import number
 from autokernel.graphs.trace import Traced
 from autokernel.records import Backend, Target
 
 _FOLLOW_THEIR_INPUT = {"rotary": "x", "attention": "q"}  # these launchers lay their result out like this operand
 
 
-class _Code(str):
+class Code(str):
     """An expression, which stays unquoted inside the repr of a list."""
 
     def __repr__(self) -> str:
@@ -42,19 +43,19 @@ class _Code(str):
 
 
 def candidate_source(
-    loaded: LoadedTask, traced: Traced, plan: Mapping[fx.Node, Call], kernel: str, backend: Backend, target: Target
+    loaded: LoadedTask, writer: Callable[[inspect.Signature], Forward], kernel: str, backend: Backend, target: Target
 ) -> str | None:
     """None if the task's file cannot lend its class: Model is defined elsewhere, or needs a name of the kernel's."""
     own = statements(loaded.task.source)
     classes = [part.node for part in own if isinstance(part.node, ast.ClassDef) and part.node.name == "Model"]
-    baseline = statements(baseline_source(backend, kernel, target))
-    taken = {name for part in baseline if not part.is_import for name in part.defines}
     signature = _plain(inspect.signature(loaded.module.Model.forward))
-    body = _Forward(traced, signature, plan, kernel, target.device or "cpu").lines() if classes else None
+    body = writer(signature).lines() if classes else None
     if body is None or kernel in signature.parameters:
         return None
     forward = f"    def forward{signature}:\n" + "\n".join(f"        {line}" for line in body)
     (model,) = statements(f"{_without_forward(classes[-1])}\n\n{forward}".replace("\n    pass\n\n", "\n"))
+    baseline = statements(baseline_source(backend, kernel, target, model))
+    taken = {name for part in baseline if not part.is_import for name in part.defines}
     support = needed([part for part in own if "Model" not in part.defines], [model])
     if any(part.defines & taken for part in support):
         return None
@@ -83,7 +84,7 @@ def _without_forward(model: ast.ClassDef) -> str:
     return ast.unparse(model)
 
 
-class _Forward:
+class Forward:
     """The lines of a forward: the planned calls, and the glue around them."""
 
     def __init__(
@@ -100,28 +101,31 @@ class _Forward:
         given = [*map(_weight, traced.weights), *(paths[id(tensor)] for tensor in traced.inputs.tensors())]
         placeholders = traced.graph.graph.find_nodes(op="placeholder")
         self.inputs = placeholders[len(traced.weights) :]
-        self.names = dict(zip(placeholders, map(_Code, given), strict=True))
+        self.names = dict(zip(placeholders, map(Code, given), strict=True))
         self.body: list[str] = []
 
     def lines(self) -> list[str] | None:
         outputs: Any = self.traced.graph.graph.output_node().args[0]
         result = pytree.tree_unflatten(list(fx.node.map_arg(outputs, self.name)), self.traced.output_spec)
-        if type(result) not in (_Code, tuple, list, dict):
+        if type(result) not in (Code, tuple, list, dict):
             return None
         return [*self.body, f"return {result!r}"]
 
-    def name(self, node: fx.Node) -> _Code:
+    def name(self, node: fx.Node) -> Code:
         if node not in self.names:
             results = self.plan[node].results if node in self.plan else (node,)
             expression = self.launch(self.plan[node]) if node in self.plan else self.glue(node)
             for result in results:
-                self.names[result] = _Code(result.name + "_" * (result.name in self.reserved))
+                self.names[result] = self.new_name(result)
             self.body.append(f"{', '.join(self.names[result] for result in results)} = {expression}")
             for result in results * (node in self.plan and self.kernel not in _FOLLOW_THEIR_INPUT):
                 self.lay_out(result, tuple(range(len(shape(result)))))
             if node in self.plan and self.kernel in _FOLLOW_THEIR_INPUT and value(node).stride(-1) != 1:
                 self.lay_out(node, ())
         return self.names[node]
+
+    def new_name(self, node: fx.Node) -> Code:
+        return Code(node.name + "_" * (node.name in self.reserved))
 
     def launch(self, call: Call) -> str:
         result = call.results[0]
@@ -158,7 +162,10 @@ class _Forward:
         return f"*{self.names[alike[0]]}.shape[:-1]" if alike else ", ".join(map(str, shape(node)[:-1]))
 
     def glue(self, node: fx.Node) -> str:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.name)
+        def spell(arg: Any) -> Any:
+            return self.name(arg) if isinstance(arg, fx.Node) else Code(number(arg)) if isinstance(arg, float) else arg
+
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), spell)
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         if op_name(node) in RESHAPES:

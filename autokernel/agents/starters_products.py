@@ -13,7 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from autokernel.agents.starters_graph import ATTENTION, PRODUCTS, RESHAPES, Cone, Shape, chain, dtype, is_float, shape
+from autokernel.agents.starters_graph import (
+    ATTENTION,
+    PRODUCTS,
+    RESHAPES,
+    Cone,
+    Shape,
+    chain,
+    dtype,
+    is_float,
+    is_given,
+    shape,
+)
 from autokernel.agents.starters_probe import Call, shrunk
 from autokernel.graphs.ops import Kind, is_view, kind, op_name
 
@@ -68,7 +79,8 @@ def _with_biases(result: fx.Node, count: int) -> tuple[list[_Product], list[fx.N
     if len(products) != count or not is_float(result) or is_view(result):
         return None
     matrices = [node for product in products for node in (product.left, product.right)]
-    cone = Cone.of(result, matrices)
+    casts = [node for node in Cone.of(result, matrices).named("to") if is_given(node.all_input_nodes[0])]
+    cone = Cone.of(result, matrices + casts)  # under autocast a bias is cast first
     biases = [leaf for leaf in cone.leaves if leaf not in matrices]
     columns = shape(result)[-1:]
     fits = (

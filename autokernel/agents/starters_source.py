@@ -10,7 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autokernel.bundled import BASELINES
+from autokernel.fuser.emit.cpp_values import HELPERS
+from autokernel.fuser.emit.helpers import with_helpers
 from autokernel.records import Backend, Target
+
+_NO_VECTOR_CODE = 'VECTOR_CODE = ""'
 
 
 @dataclass(frozen=True)
@@ -87,15 +91,27 @@ def has_baseline(backend: Backend, kernel: str) -> bool:
     return (BASELINES / backend / f"{kernel}.py").is_file()
 
 
-def baseline_source(backend: Backend, kernel: str, target: Target | None = None) -> str:
-    """A baseline with the shared definitions that it needs copied in, and the target's limits in place of an H100's."""
+def baseline_source(backend: Backend, kernel: str, target: Target | None = None, *users: Statement) -> str:
+    """A baseline with the shared definitions that it and its users need, and the target's limits for an H100's."""
     own, shared = _with_imports(BASELINES / backend / f"{kernel}.py")
     head = 1 + next(index for index, statement in enumerate(own) if "TUNE" in statement.defines)
-    source = join([*own[:head], *needed(shared, own), *own[head:]])
+    parts = [*own[:head], *needed(shared, [*own, *users]), *own[head:]]
+    source = join(parts)
+    if backend is Backend.CPP:
+        source = source.replace(_NO_VECTOR_CODE, f'VECTOR_CODE = r"""\n{_vector_code([*parts, *users])}"""')
     if target is not None and target.gpu is not None:
         for name, limit in (("SM_COUNT", target.gpu.sm_count), ("SHARED_BYTES", target.gpu.shared_bytes_per_block)):
             source = re.sub(rf"^{name} = \d+", f"{name} = {limit}", source, flags=re.MULTILINE)
     return source
+
+
+def _vector_code(parts: Iterable[Statement]) -> str:
+    """The fuser's helpers that are named by the C++ in these statements, which is any string with a semicolon."""
+    nodes = [node for part in parts for node in ast.walk(part.node)]
+    docstrings = [node.value for node in nodes if isinstance(node, ast.Expr)]
+    strings = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    code = "\n".join(text for text in strings if ";" in text)
+    return with_helpers(HELPERS, code).removesuffix(code)
 
 
 @functools.cache

@@ -24,6 +24,7 @@ class Context:
     settings: SearchSettings
     backend: Backend
     on_event: OnEvent
+    cpu: str = ""  # the target's processor, described for an LLM; this machine's if empty
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class TaskState:
     unchecked: list[Attempt] = field(default_factory=list)  # stored by a run that stopped before their verdict
     seeds: deque[Seed] | None = None  # None until they have been gathered
     seeded: bool = False
+    busy: int = 0  # pieces of work under way
     proposals: int = 0
     open_proposals: int = 0
     stale: int = 0  # proposals started since the last gain

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from autokernel.agents import sources
 from autokernel.agents.archive import score
-from autokernel.agents.judge import MIN_GAIN, Judge
+from autokernel.agents.judge import MIN_GAIN, Judge, Steps
 from autokernel.agents.sources import Choice, Space
 from autokernel.agents.state import Context, Seed, TaskState
 from autokernel.records import Status
@@ -34,6 +34,7 @@ class Tuner:
         self.space = {name: sorted(values, key=lambda v: (isinstance(v, str), v)) for name, values in space.items()}
         self.size = math.prod(map(len, space.values()))
         self.scores: dict[Point, float] = {}
+        self.asked: set[Point] = set()  # and not yet told
         self.rng = random.Random(seed)
         self.axes: dict[str, optuna.distributions.BaseDistribution] = {
             name: optuna.distributions.IntDistribution(0, len(values) - 1) for name, values in space.items()
@@ -42,10 +43,13 @@ class Tuner:
         self.study = optuna.create_study(direction="maximize", sampler=sampler)
 
     def ask(self) -> Choice | None:
-        """None when every choice has been tried."""
-        if len(self.scores) == self.size:
+        """None when every choice has been tried, or when the next depends on a trial that is under way."""
+        known = self.asked.union(self.scores)
+        if len(known) == self.size:
             return None
-        point = next(point for point in self._suggestions() if point not in self.scores)
+        if (point := next((point for point in self._suggestions(len(known)) if point not in known), None)) is None:
+            return None
+        self.asked.add(point)
         return {name: values[index] for (name, values), index in zip(self.space.items(), point, strict=True)}
 
     def tell(self, choice: Choice, speed: float) -> None:
@@ -54,12 +58,13 @@ class Tuner:
 
         indices = {name: values.index(choice[name]) for name, values in self.space.items()}
         self.scores[tuple(indices.values())] = speed
+        self.asked.discard(tuple(indices.values()))
         self.study.add_trial(optuna.trial.create_trial(params=indices, distributions=self.axes, value=speed))
 
-    def _suggestions(self) -> Iterator[Point]:
+    def _suggestions(self, trials: int) -> Iterator[Point]:
         import optuna
 
-        for _ in range(0 if len(self.scores) % MODEL_EVERY else SUGGESTIONS):
+        for _ in range(0 if trials % MODEL_EVERY else SUGGESTIONS):
             trial = self.study.ask(self.axes)
             self.study.tell(trial, state=optuna.trial.TrialState.FAIL)  # the model learns from `tell` alone
             yield tuple(trial.params[name] for name in self.space)
@@ -82,26 +87,34 @@ class Round:
         self.tuner = Tuner(sources.tune_space(base.candidate.source), context.settings.seed)
         self.tuner.tell(_choice(base), score(base))
         self.top = score(base)
-        self.timed = self.pruned = self.stale = 0
+        self.timed = self.pruned = self.stale = self.under_way = 0
+        self.over = False  # it starts no more trials
         for attempt in context.run.attempts(state.id):
             if attempt.parent_id == base.id and attempt.candidate.proposer == "tuner" and attempt.verdict:
                 self._learn(_choice(attempt), attempt)
 
-    def step(self, judge: Judge) -> bool:
-        """Try one choice, or return False at the end of the round."""
-        settings = self.context.settings
-        spent = self.timed >= settings.tuning_trials or self.pruned >= 2 * settings.tuning_trials
-        if spent or self.stale >= settings.tuning_patience or (choice := self.tuner.ask()) is None:
-            return False
+    def next_choice(self) -> Choice | None:
+        """None at the end of the round, and while the trials under way could be its last."""
+        settings, open_ = self.context.settings, self.under_way
+        spent = self.timed + open_ >= settings.tuning_trials or self.pruned + open_ >= 2 * settings.tuning_trials
+        return None if self.over or spent or self.stale + open_ >= settings.tuning_patience else self.tuner.ask()
+
+    def try_choice(self, choice: Choice, judge: Judge) -> Steps[None]:
         note = ", ".join(f"{name}={value}" for name, value in choice.items())
         source = sources.with_choice(self.base.candidate.source, choice)
         candidate = self.base.candidate.model_copy(update={"source": source, "proposer": "tuner", "note": note})
         # For the CPU, compiling is most of a check and finds no limit broken, so pruning would only add time.
         limit = self.base.verdict if self.context.run.target.gpu else None
-        attempt = judge.offer(self.state, Seed(candidate, self.base.origin, self.base.id), prune_against=limit)
-        if attempt is not None:
+        self.under_way += 1
+        try:
+            seed = Seed(candidate, self.base.origin, self.base.id)
+            attempt = yield from judge.offer(self.state, seed, prune_against=limit)
+        finally:
+            self.under_way -= 1
+        if attempt is None:
+            self.over = True
+        else:
             self._learn(choice, attempt)
-        return attempt is not None
 
     def _learn(self, choice: Choice, attempt: Attempt) -> None:
         speed = score(attempt)

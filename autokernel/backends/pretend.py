@@ -19,6 +19,7 @@ import torch
 
 from autokernel.backends import pretend_cuda
 from autokernel.backends.patching import patched
+from autokernel.graphs.stand_in import STAND_INS
 from autokernel.records import Target
 
 _TOLD_THE_TRUTH = frozenset({"torch", "functorch", "triton", "autokernel", ""})
@@ -30,8 +31,6 @@ _FACTORIES = """
     tril_indices triu_indices zeros zeros_like load
 """.split()  # noqa: SIM905
 _METHODS = ("to", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
-
-_stand_ins: list[str] = []  # the device that plays the GPU, innermost last
 
 
 class GpuDevice(str):
@@ -81,8 +80,8 @@ def gpu(device: Literal["cpu", "meta"], target: Target | None = None) -> Iterato
     `is_available()` and `is_cuda` stay true to the machine, so that a model keeps no false belief afterwards.
     """
     with ExitStack() as stack:
-        _stand_ins.append(device)
-        stack.callback(_stand_ins.pop)
+        STAND_INS.append(device)
+        stack.callback(STAND_INS.pop)
 
         def set_default_device(asked: Any) -> None:
             stack.callback(torch.set_default_device, None)
@@ -90,7 +89,7 @@ def gpu(device: Literal["cpu", "meta"], target: Target | None = None) -> Iterato
 
         def make_device(*args: Any, **kwargs: Any) -> Any:
             asked = torch.device(*args, **kwargs)
-            if not _stand_ins or not any(map(_names_gpu, (asked, *args[:1]))):
+            if not STAND_INS or not any(map(_names_gpu, (asked, *args[:1]))):
                 return asked
             return GpuDevice(device) if target else torch.device(device)
 
@@ -124,7 +123,7 @@ def _names_gpu(value: object) -> bool:
 
 
 def _placed(device: Any) -> Any:
-    return _stand_ins[-1] if _stand_ins and (_names_gpu(device) or type(device) is int) else device
+    return STAND_INS[-1] if STAND_INS and (_names_gpu(device) or type(device) is int) else device
 
 
 def _placing(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """The `autokernel` command."""
 
+from autokernel.cli import bench, reporting, shipping, training  # noqa: F401  (each adds its commands)
 from autokernel.cli.commands import app
 
 

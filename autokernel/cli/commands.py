@@ -11,7 +11,6 @@ from autokernel.cli import options as o
 from autokernel.cli import views
 from autokernel.cli.live import watching
 from autokernel.cli.output import INTERRUPTED, Output, command
-from autokernel.settings import read_settings
 
 if TYPE_CHECKING:
     from autokernel.records import Result
@@ -26,11 +25,17 @@ app = typer.Typer(
 
 @app.command()
 def optimize(
+    context: typer.Context,
     model: o.Model,
     class_name: o.ClassName = None,
     input_shape: o.InputShape = None,
     dtype: o.Dtype = None,
+    training: o.Training = False,
+    autocast: o.Autocast = None,
+    compile_mode: o.CompileMode = None,
+    inductor_option: o.InductorOptions = None,
     target: o.TargetName = None,
+    cluster: o.Cluster = None,
     backend: o.BackendName = None,
     precision: o.PrecisionName = None,
     llm: o.Llm = None,
@@ -47,51 +52,40 @@ def optimize(
     lock_clocks: o.LockClocks = False,
     out: o.Out = None,
     runs_dir: o.RunsDir = None,
+    db: o.Db = None,
     as_json: o.Json = False,
 ) -> None:
     """Profile a model, search for kernels, confirm them in the whole model and export a library."""
     with command(as_json) as output:
-        settings = read_settings(
-            target=target,
-            backend=backend,
-            precision=precision,
-            llm=llm or None,
-            prices=o.prices(price),
-            reasoning_effort=reasoning_effort,
-            max_output_tokens=max_output_tokens,
-            context_tokens=context_tokens,
-            minutes=minutes,
-            max_cost=max_cost,
-            max_attempts=max_attempts,
-            start_from=start_from or None,
-            timeout=timeout,
-            sandbox=o.sandbox(no_sandbox),
-            lock_clocks=lock_clocks or None,
-            out=out,
-            runs_dir=runs_dir,
-        ).model_copy(update={"model": o.model_file(model, class_name, input_shape, dtype)})
+        settings = o.settings(context.params)
         from autokernel import api
 
         with watching() as watch:
             result = api.start(settings, watch)
-        _close(output, result)
+        close(output, result)
 
 
 @app.command()
 def profile(
+    context: typer.Context,
     model: o.Model,
     class_name: o.ClassName = None,
     input_shape: o.InputShape = None,
     dtype: o.Dtype = None,
+    training: o.Training = False,
+    autocast: o.Autocast = None,
+    compile_mode: o.CompileMode = None,
+    inductor_option: o.InductorOptions = None,
     target: o.TargetName = None,
+    cluster: o.Cluster = None,
     precision: o.PrecisionName = None,
     runs_dir: o.RunsDir = None,
+    db: o.Db = None,
     as_json: o.Json = False,
 ) -> None:
     """Rank a model's regions by the time that can be recovered, and write each as a task."""
     with command(as_json) as output:
-        settings = read_settings(target=target, precision=precision, runs_dir=runs_dir)
-        settings = settings.model_copy(update={"model": o.model_file(model, class_name, input_shape, dtype)})
+        settings = o.settings(context.params)
         from autokernel import api
 
         with watching() as watch:
@@ -101,26 +95,22 @@ def profile(
 
 @app.command()
 def check(
+    context: typer.Context,
     task: Annotated[Path, typer.Argument(metavar="TASK", help="A file with Model and get_inputs().")],
     candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help="A file with ModelNew.")],
     target: o.TargetName = None,
+    cluster: o.Cluster = None,
     precision: o.PrecisionName = None,
     timeout: o.Timeout = None,
     no_sandbox: o.NoSandbox = False,
     lock_clocks: o.LockClocks = False,
     runs_dir: o.RunsDir = None,
+    db: o.Db = None,
     as_json: o.Json = False,
 ) -> None:
     """Judge one candidate: is it right, and how fast is it? Exits with 1 unless it is ok."""
     with command(as_json) as output:
-        settings = read_settings(
-            target=target,
-            precision=precision,
-            timeout=timeout,
-            sandbox=o.sandbox(no_sandbox),
-            lock_clocks=lock_clocks or None,
-            runs_dir=runs_dir,
-        )
+        settings = o.settings(context.params)
         from autokernel import api
 
         verdict = api.check(task, candidate, settings)
@@ -130,6 +120,7 @@ def check(
 
 @app.command()
 def bound(
+    context: typer.Context,
     tasks: Annotated[list[Path], typer.Argument(metavar="TASK...", help="Files with Model and get_inputs().")],
     target: o.TargetName = None,
     precision: o.PrecisionName = None,
@@ -138,7 +129,7 @@ def bound(
 ) -> None:
     """Count each task's work, and the least time that it can take. Exits with 2 if no task could be counted."""
     with command(as_json) as output:
-        settings = read_settings(target=target, precision=precision, runs_dir=runs_dir)
+        settings = o.settings(context.params)
         from autokernel.hardware.targets import resolve_target
         from autokernel.profiler.bounds import bound_files
 
@@ -154,7 +145,9 @@ def bound(
 
 @app.command()
 def resume(
+    context: typer.Context,
     run: o.RunName = None,
+    cluster: o.Cluster = None,
     llm: o.Llm = None,
     price: o.Prices = None,
     minutes: o.Minutes = None,
@@ -163,50 +156,35 @@ def resume(
     no_sandbox: o.NoSandbox = False,
     out: o.Out = None,
     runs_dir: o.RunsDir = None,
+    db: o.Db = None,
     as_json: o.Json = False,
 ) -> None:
     """Continue a run with its own settings. What it has spent counts against the budget, which flags may raise."""
     with command(as_json) as output:
-        budget = {"minutes": minutes, "max_cost": max_cost, "max_attempts": max_attempts}
-        changes = {
-            "llm": llm or None,
-            "prices": o.prices(price),
-            "out": out,
-            "sandbox": o.sandbox(no_sandbox),
-            **budget,
-        }
+        changes = o.changes(context.params | {"runs_dir": None})
+        folder, db = o.place(context.params)
+        from autokernel.cli import bench, training
+        from autokernel.store import open_store
+
+        with open_store(folder, db) as store:
+            own = {"bench": bench.resumed, "train": training.resumed}.get(store.run(run).info().command)
+        if own:
+            own(output, folder, run, changes, db)
+            return
         from autokernel import api
 
         with watching() as watch:
-            result = api.resume(read_settings(runs_dir=runs_dir).runs_dir, run, changes, watch)
-        _close(output, result)
+            result = api.resume(folder, run, changes, watch, db)
+        close(output, result)
 
 
 @app.command()
-def export(
-    run: o.RunName = None,
-    out: o.Out = None,
-    no_sandbox: o.NoSandbox = False,
-    runs_dir: o.RunsDir = None,
-    as_json: o.Json = False,
-) -> None:
-    """Write a run's best kernels as a library, after confirming any that are new."""
-    with command(as_json) as output:
-        changes = {"out": out, "sandbox": o.sandbox(no_sandbox)}
-        from autokernel import api
-
-        with watching() as watch:
-            result = api.export(read_settings(runs_dir=runs_dir).runs_dir, run, changes, watch)
-        _close(output, result)
-
-
-@app.command()
-def runs(runs_dir: o.RunsDir = None, as_json: o.Json = False) -> None:
+def runs(context: typer.Context, runs_dir: o.RunsDir = None, db: o.Db = None, as_json: o.Json = False) -> None:
     """List the runs, the newest first."""
     with command(as_json) as output:
         from autokernel.store import open_store
 
-        with open_store(read_settings(runs_dir=runs_dir).runs_dir) as store:
+        with open_store(*o.place(context.params)) as store:
             found = [store.run(info.id).current() if info.state == "running" else info for info in store.runs()]
         output.answer(
             {"runs": [info.model_dump(mode="json", exclude={"settings"}) for info in found]}, views.runs(found)
@@ -223,7 +201,7 @@ def doctor(runs_dir: o.RunsDir = None, as_json: o.Json = False) -> None:
         output.answer({"findings": [each.model_dump(mode="json") for each in findings]}, views.findings(findings))
 
 
-def _close(output: Output, result: Result) -> None:
+def close(output: Output, result: Result) -> None:
     output.answer(result.model_dump(mode="json"), *views.result(result))
     if result.interrupted:
         raise typer.Exit(INTERRUPTED)

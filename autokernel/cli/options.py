@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +11,7 @@ from typer import Argument, Option
 
 from autokernel.errors import InputError
 from autokernel.records import Backend, ModelFile, Precision
+from autokernel.settings import SETTINGS, RunSettings, read_settings
 
 
 def _model(text: str, **more: Any) -> Any:
@@ -25,16 +28,29 @@ def _budget(text: str) -> Any:
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 RunsDir = Annotated[Path | None, Option(help="Where runs and their database are kept.", show_default="./runs")]
+Db = Annotated[
+    str | None, Option(metavar="URL", help="A team's database: postgresql://USER@HOST/NAME.", show_default="SQLite")
+]
 RunName = Annotated[str | None, Argument(metavar="RUN", help="A run's id, or part of it. Default: the newest.")]
 Out = Annotated[Path | None, Option(help="The library's folder.", show_default="in the run's folder")]
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Python file with get_model() or a module class.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="hf:NAME, or a Python file with get_model() or a module class.")]
 ClassName = Annotated[str | None, _model("The module class to use, if the file has several.")]
-InputShape = Annotated[list[str] | None, _model("In place of get_inputs(): 8,128 or 'ids=1,128:int64;mask=1,128'.")]
+InputShape = Annotated[list[str] | None, _model("One workload: 8,128 or 'ids=1,128:int64;mask=1,128'. May repeat.")]
 Dtype = Annotated[str | None, _model("Cast the model and its inputs, such as to bfloat16.")]
+Training = Annotated[
+    bool, Option("--training", help="Optimize the forward and the backward pass.", rich_help_panel="Model")
+]
+Autocast = Annotated[str | None, _model("Run under torch.autocast with bf16 or fp16. The weights keep their dtype.")]
+CompileMode = Annotated[str | None, _model("The torch.compile mode that you use.", show_default="the fastest")]
+InductorOptions = Annotated[list[str] | None, _model("An Inductor option that you use, as NAME=VALUE. May repeat.")]
 
 TargetName = Annotated[
     str | None, Option("--target", help="cpu, cuda, cuda:N, or a GPU such as h100-sxm.", show_default="a GPU, else cpu")
+]
+Cluster = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Use a Ray cluster's devices: ray://HOST:10001, or auto.", show_default="local"),
 ]
 BackendName = Annotated[
     Backend | None, Option("--backend", help="The kernels' language.", show_default="triton, or cpp")
@@ -58,22 +74,47 @@ MaxCost = Annotated[float | None, _budget("US dollars.")]
 MaxAttempts = Annotated[int | None, _budget("Candidates, from any proposer.")]
 
 
-def model_file(model: str, class_name: str | None, shapes: list[str] | None, dtype: str | None) -> ModelFile:
-    if model.startswith("hf:"):
-        raise InputError(
-            "Models cannot be named from the Hugging Face hub yet.",
-            "Write a file whose get_model() calls from_pretrained(), and whose get_inputs() returns its inputs.",
-        )
-    if shapes and len(shapes) > 1:
-        raise InputError("A run takes one --input-shape.", "Part a call's inputs with semicolons: '8,128;8,128:int64'.")
-    return ModelFile(path=Path(model), class_name=class_name, input_shape=shapes[0] if shapes else None, dtype=dtype)
+def settings(given: Mapping[str, Any]) -> RunSettings:
+    """The settings of a command's flags, `typer.Context.params`, over those of `autokernel.toml`."""
+    found = read_settings(**changes(given))
+    if "model" not in given:
+        return found
+    first, *more = given["input_shape"] or [None]
+    named = {name: given[name] for name in ("class_name", "dtype")}
+    model = ModelFile(path=given["model"], input_shape=first, more_shapes=tuple(more), **named)
+    return found.model_copy(update={"model": model})
 
 
-def sandbox(no_sandbox: bool) -> bool | None:
-    return False if no_sandbox else None
+def place(given: Mapping[str, Any]) -> tuple[Path, str | None]:
+    """Where the runs' folders are, and their database's URL."""
+    found = read_settings(runs_dir=given["runs_dir"], db=given["db"])
+    return found.runs_dir, found.db
 
 
-def prices(given: list[str] | None) -> dict[str, dict[str, str]] | None:
+def changes(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's flags that are settings, and were given."""
+    found = {name: value for name, value in given.items() if name in SETTINGS and value is not False and value != ()}
+    return found | {
+        "sandbox": False if given.get("no_sandbox") else None,
+        "prices": _prices(given.get("price")),
+        "inductor_options": _inductor_options(given.get("inductor_option")),
+    }
+
+
+def _inductor_options(given: list[str] | None) -> dict[str, Any] | None:
+    found = {}
+    for text in given or ():
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise InputError(f"Cannot read --inductor-option {text}.", "Write NAME=VALUE, such as freezing=true.")
+        try:
+            found[name] = json.loads(value.lower())
+        except ValueError:
+            found[name] = value
+    return found or None
+
+
+def _prices(given: list[str] | None) -> dict[str, dict[str, str]] | None:
     found = {}
     for text in given or ():
         model, _, amounts = text.rpartition("=")

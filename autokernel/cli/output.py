@@ -17,16 +17,16 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from autokernel.errors import AutokernelError
+from autokernel.report.figures import visible
 
 INTERRUPTED = 130
-_CONTROL = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 def plain(text: object, style: str = "") -> Text:
     """Text from a model, a compiler or a user, which must not be read as markup or as terminal codes."""
-    return Text(str(text).translate(_CONTROL), style=style)
+    return Text(visible(text), style=style)
 
 
 @dataclass(frozen=True)

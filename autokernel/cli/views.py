@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -83,6 +84,8 @@ def verdict(judged: Verdict) -> Iterator[RenderableType]:
     if judged.ok:
         yield plain(f"  {'custom kernels':24}{judged.custom_kernels}")
         yield plain(f"  {'valid for':24}{'the exact shapes alone' if judged.exact_shapes_only else 'all sizes tried'}")
+    if judged.device:
+        yield plain(f"  {'judged on':24}{judged.device}")
     if judged.task_flags:
         yield plain(f"The task is flagged: {', '.join(judged.task_flags)}.", "yellow")
     yield from (plain(f"warning: {warning}", "yellow") for warning in judged.warnings)
@@ -123,6 +126,18 @@ def result(done: Result) -> Iterator[RenderableType]:
         yield table("Left to torch.compile", "region|why", rows)
     if done.confirmation:
         yield _whole_model(done.confirmation)
+    if done.confirmation and done.confirmation.workloads:
+        yield table(
+            "Each workload",
+            "inputs|>eager, ms|>torch.compile, ms|>with kernels, ms|>over eager|>over compile",
+            [
+                (
+                    *(each.label, figure(each.eager_ms), figure(each.compile_ms), figure(each.time_ms)),
+                    *(figure(each.speedup.eager, "x"), figure(each.speedup.compile, "x")),
+                )
+                for each in done.confirmation.workloads
+            ],
+        )
     yield plain(done.summary, "bold")
     unpriced = f" and {done.unpriced_calls} calls of unknown price" if done.unpriced_calls else ""
     yield plain(
@@ -132,7 +147,7 @@ def result(done: Result) -> Iterator[RenderableType]:
     if done.interrupted:
         yield plain(f"To continue: autokernel resume {done.run}")
     if done.kernels and done.evidence == "measured":
-        yield plain(f'\nTo use it, under torch.no_grad():\n    autokernel.apply(model, "{done.library}")')
+        yield plain(f"\nTo use it:\n    autokernel.apply(model, {json.dumps(str(done.library))})")
     elif done.kernels:
         yield plain(
             f"\nTo tune and measure it, on that GPU:\n    autokernel optimize MODEL --start-from {done.library}"

@@ -1,4 +1,4 @@
-"""The built-in proposer: turns a task's pointwise ops, views and reductions into kernels.
+"""The built-in proposer: turns a task's pointwise ops, views, reductions, scans and pooling into kernels.
 
 tracing -> partition -> rules (lazy values) -> nests -> schedule -> emit -> forward -> module
 """

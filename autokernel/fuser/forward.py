@@ -29,7 +29,7 @@ from autokernel.graphs import ops
 _PUBLIC = {"linear": "torch.nn.functional.linear", "matmul": "torch.matmul", "bmm": "torch.bmm", "mm": "torch.mm"}
 _RESERVED = """
     self torch aten math ctypes functools triton tl libdevice min max len str float getattr refuse laid_out row_tile
-    row_block row_max row_min multiply device height width warps grid block fault
+    row_block row_max row_min multiply ranked device height width warps grid block fault isinstance
 """
 
 

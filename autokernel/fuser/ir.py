@@ -16,7 +16,7 @@ from typing import Any
 import sympy
 import torch
 
-from autokernel.fuser.sizes import ONE, ZERO, Size, product
+from autokernel.fuser.sizes import ONE, ZERO, Size, has_float_argument, product
 
 
 class Kind(IntEnum):
@@ -138,9 +138,9 @@ class Expr(metaclass=_Interned):
     @cached_property
     def axes(self) -> frozenset[Axis]:
         """The axes that the value depends on."""
-        if isinstance(self, Load | Position):
-            return self.index.axes
         inner = frozenset[Axis]().union(*(operand.axes for operand in self.operands))
+        if isinstance(self, Load | Position):
+            return inner | self.index.axes
         return inner - set(self.over) if isinstance(self, Reduce) else inner
 
 
@@ -152,7 +152,7 @@ class Const(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Scalar(Expr):
-    """A number that follows from the run-time sizes."""
+    """A number that follows from the run-time sizes and float arguments."""
 
     kind: Kind
     value: Size
@@ -185,8 +185,24 @@ class Load(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class MaskedLoad(Load):
+    """Where `mask` is false the index may lie outside the buffer, and the value is arbitrary."""
+
+    mask: Expr
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.mask,)
+
+
+@dataclass(frozen=True, eq=False)
 class Op(Expr):
-    """A primitive; see `op`. "convert" changes the kind, and "narrow" rounds to `dtype` and back."""
+    """A primitive; see `op`. "convert" changes the kind, and "narrow" rounds to `dtype` and back.
+
+    "inside" tests whether a Position lies from 0 up to a size. "ranked" packs a float and its place into an integer
+    that is largest for the first NaN, or else for the first of the largest floats. One of SCANS combines its first
+    operand's values at all places up to its second, a Position that runs over one whole axis.
+    """
 
     kind: Kind
     name: str
@@ -232,15 +248,21 @@ MATH = _names(
     "floor ceil trunc rint rounded_sub"
 )
 ARITHMETIC = _names("add sub mul neg abs max min quot rem")  # "quot" and "rem" truncate, on integers alone
-COMPARISONS = _names("lt le gt ge eq ne")
+COMPARISONS = _names("lt le gt ge eq ne inside")
 BITWISE = _names("and or xor not")
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "peak": "max"}
+SCANS = {"cumsum": "sum", "cumprod": "prod"}  # with the reduction that each keeps running
+LAST_PLACE = 2**31 - 1  # the low bits of "ranked" hold this less the place
+
+
+def is_scan(value: Expr) -> bool:
+    return isinstance(value, Op) and value.name in SCANS
 
 
 def constant(value: bool | float | Size) -> Expr:
     if isinstance(value, sympy.Basic):
         if value.free_symbols:
-            whole = value.is_integer or not value.atoms(sympy.Function, sympy.Float)
+            whole = value.is_integer or not (value.atoms(sympy.Function, sympy.Float) or has_float_argument(value))
             return Scalar(Kind.INT if whole else Kind.FLOAT, value)
         value = int(value) if value.is_integer else float(value)
     return Const(Kind.BOOL if isinstance(value, bool) else Kind.INT if isinstance(value, int) else Kind.FLOAT, value)
@@ -322,6 +344,8 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda value: Tr
 def rebuild(value: Expr, change: Callable[[Expr], Expr], axes: Mapping[Axis, Index]) -> Expr:
     """`value` with `change` applied to its operands, and its own indices in terms of other axes."""
     match value:
+        case MaskedLoad():
+            return MaskedLoad(value.buffer, value.index.replace(axes, change), change(value.mask))
         case Load():
             return Load(value.buffer, value.index.replace(axes, change))
         case Position():

@@ -2,6 +2,7 @@
 
 A reduction that does not fit that shape, such as the mean of per-row losses, reads its operand from a temporary that
 an earlier nest writes. A long reduction over too few rows to keep the machine busy is split in two the same way.
+A nest with scans has no reductions, and all its scans run forwards along one axis.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 import sympy
 
 from autokernel.fuser import ir
-from autokernel.fuser.ir import Axis, Buffer, Expr, Index, Load, Reduce, Store
+from autokernel.fuser.ir import Axis, Buffer, Expr, Index, Load, Op, Position, Reduce, Store
 from autokernel.fuser.names import Names
 from autokernel.fuser.sizes import Sizes
 
@@ -43,6 +44,10 @@ class Nest:
         return reductions_in(self.roots)
 
     @property
+    def scans(self) -> list[Op]:
+        return scans_in(self.roots)
+
+    @property
     def accesses(self) -> list[Load | Store]:
         return [*self.stores, *loads(self.roots)]
 
@@ -60,6 +65,10 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
 
 def reductions_in(roots: Iterable[Expr]) -> list[Reduce]:
     return [value for value in ir.walk(roots) if isinstance(value, Reduce)]
+
+
+def scans_in(roots: Iterable[Expr]) -> list[Op]:
+    return [value for value in ir.walk(roots) if isinstance(value, Op) and ir.is_scan(value)]
 
 
 def _outermost(roots: Iterable[Expr]) -> list[Reduce]:
@@ -134,6 +143,7 @@ class Settler:
 
     def settle(self, nest: Nest, *, may_split: bool = True) -> None:
         """Append the nest, after those that it needs, once all its reductions depend on the same axes."""
+        nest = self._settle_scans(nest)
         while reductions := nest.reductions:
             options = [value.axes for value in _outermost(nest.roots)]
             rows = max(options, key=lambda axes: self.sizes.hint(ir.extent(axes)))
@@ -147,6 +157,22 @@ class Settler:
             else:
                 break
         self.nests.append(nest)
+
+    def _settle_scans(self, nest: Nest) -> Nest:
+        while scans := nest.scans:
+            place, reduced = scans[-1].args[1], scans_in(nest.reductions)
+            if strays := [x for x in scans if x in reduced or x.args[1] is not place or x.axes != set(nest.axes)]:
+                nest = nest.replace(self._store(strays[-1:], strays[-1].axes, may_split=True))
+            elif found := _outermost(nest.roots):
+                alike = [value for value in found if value.axes == found[0].axes]
+                nest = nest.replace(self._store(alike, found[0].axes, may_split=True))
+            else:
+                assert isinstance(place, Position)
+                forwards = dict.fromkeys(place.axes, place.index)  # a reversal is its own inverse
+                change = substitute(forwards)
+                stores = (Store(x.buffer, x.index.replace(forwards), change(x.value)) for x in nest.stores)
+                return Nest(nest.axes, tuple(stores))
+        return nest
 
     def _hoist(self, nest: Nest, axes: frozenset[Axis], may_split: bool) -> Nest:
         """Move the reductions that depend on just `axes`, with all that follows from them alone, to temporaries."""

@@ -14,8 +14,9 @@ from torch import fx
 from autokernel.errors import CannotLower
 from autokernel.fuser import ir
 from autokernel.fuser.rules import RULES, Call
+from autokernel.fuser.sizes import has_float_argument
 from autokernel.fuser.symbols import Symbols
-from autokernel.fuser.values import Value, in_memory
+from autokernel.fuser.values import Value, in_memory, lift, staged
 from autokernel.graphs import ops
 
 
@@ -33,7 +34,7 @@ def lower(node: fx.Node, operand: Callable[[fx.Node], Any], symbols: Symbols) ->
     name, results = ops.op_name(node), ops.tensors_of(node)
     rule = RULES.get(f"{name}.{getattr(node.target, '_overloadname', '')}") or RULES.get(name)
     if rule is None:
-        raise CannotLower("it is no pointwise op, reduction or view that the fuser knows")
+        raise CannotLower("it is no pointwise op, reduction, scan, pool or view that the fuser knows")
     for tensor in results + [tensor for source in node.all_input_nodes for tensor in ops.tensors_of(source)]:
         if tensor.dtype not in ir.KINDS:
             raise CannotLower(f"it works on {tensor.dtype}")
@@ -43,11 +44,15 @@ def lower(node: fx.Node, operand: Callable[[fx.Node], Any], symbols: Symbols) ->
     def argument(given: Any) -> Any:
         if isinstance(given, torch.SymInt | torch.SymFloat):
             size = symbols.size(given)
+            if has_float_argument(size):
+                return lift(size)
             return size if size.free_symbols else int(size) if size.is_integer else float(size)
         return operand(given) if isinstance(given, fx.Node) else given
 
     args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), argument)
-    call = Call(symbols.sizes, tuple(map(symbols.shape, results)), results[0].dtype)
+    order = sorted(range(results[0].ndim), key=lambda dim: -ops.hint(results[0].stride()[dim]))
+    shapes = tuple(map(symbols.shape, results))
+    call = Call(symbols.sizes, shapes, results[0].dtype, lambda value: staged(value, order, symbols.names))
     try:
         inspect.signature(rule).bind(call, *args, **kwargs)
         lowered = rule(call, *args, **kwargs)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autokernel.fuser import ir
-from autokernel.fuser.ir import Axis, Buffer, Expr, Index, Load, Reduce, Store
+from autokernel.fuser.ir import Axis, Buffer, Expr, Index, Load, Op, Reduce, Store
 from autokernel.fuser.names import Names
 from autokernel.fuser.nests import (
     Machine,
@@ -20,10 +20,11 @@ from autokernel.fuser.nests import (
     loads,
     reductions_in,
     runs_across,
+    scans_in,
     substitute,
 )
 from autokernel.fuser.sizes import Size, Sizes
-from autokernel.fuser.values import Point, Shape, Value, cover
+from autokernel.fuser.values import Point, Shape, Staged, Value, cover
 
 Axes = tuple[Axis, ...]
 _IDS_PER_SET = 100  # rows are numbered from 0, and each set of columns from the next multiple of this
@@ -40,6 +41,11 @@ class Pass:
     @property
     def roots(self) -> list[Expr]:
         return [*(reduction.body for reduction in self.reductions), *(store.value for store in self.stores)]
+
+    @property
+    def scans(self) -> list[Op]:
+        """Operands first. A pass with scans has one column axis, and is its kernel's only one."""
+        return scans_in(self.roots)
 
 
 @dataclass(frozen=True)
@@ -106,13 +112,21 @@ def schedule(outputs: Mapping[Buffer, Value], sizes: Sizes, machine: Machine, na
     for buffer in outputs:
         by_shape.setdefault(buffer.shape, []).append(buffer)
 
-    def stores_at(buffers: list[Buffer], point: Point) -> tuple[Store, ...]:
-        return tuple(Store(buffer, ir.offset(point, buffer.strides), outputs[buffer].at(point)) for buffer in buffers)
+    settler, values = Settler(sizes, machine, names), dict(outputs)
 
-    settler = Settler(sizes, machine, names)
-    for shape, buffers in by_shape.items():
-        for axes, stores in cover(shape, (), functools.partial(stores_at, buffers)):
+    def stores_at(buffers: list[Buffer], point: Point) -> tuple[Store, ...]:
+        return tuple(Store(buffer, ir.offset(point, buffer.strides), values[buffer].at(point)) for buffer in buffers)
+
+    def fill(buffers: list[Buffer]) -> None:
+        for axes, stores in cover(buffers[0].shape, (), functools.partial(stores_at, buffers)):
+            for load in loads(store.value for store in stores):
+                if isinstance(load.buffer, Staged) and load.buffer not in values:
+                    values[load.buffer] = load.buffer.value
+                    fill([load.buffer])
             settler.settle(Nest(axes, stores))
+
+    for buffers in by_shape.values():
+        fill(buffers)
     merger = _Merger(sizes)
     # Pointwise outputs go last, when every kernel that they could join exists.
     for nest in sorted(settler.nests, key=lambda nest: not nest.reductions and nest.stores[0].buffer in outputs):
@@ -129,16 +143,20 @@ class _Merger:
         self.column_sets: dict[tuple[Size, ...], int] = {}
 
     def add(self, nest: Nest) -> None:
-        reductions, accesses = nest.reductions, nest.accesses
-        if reductions:
+        reductions, scans, accesses = nest.reductions, nest.scans, nest.accesses
+        if scans:
+            rows = by_stride(set(nest.axes) - scans[0].args[1].axes, accesses, self.sizes)
+        elif reductions:
             rows = by_stride(reductions[0].axes, loads(nest.roots), self.sizes)
         else:
             rows = by_stride(nest.axes, accesses, self.sizes)
         read = {load.buffer for load in loads(nest.roots)}
         for draft in reversed(self.drafts):
             theirs = draft.nest
-            if any(store.buffer in read for store in theirs.stores):
+            if scans or any(store.buffer in read for store in theirs.stores):
                 break
+            if theirs.scans:
+                continue
             matched = _match(draft.rows, rows)
             shares_input = any(load.buffer in read for load in loads(theirs.roots))
             if reductions or not theirs.reductions:

@@ -44,7 +44,13 @@ def _grouped(size: Size, needed: bool) -> str:
 
 
 def _is_rational(size: Size) -> bool:
-    return isinstance(size, sympy.Expr) and not size.atoms(sympy.Function, sympy.Float, sympy.Max, sympy.Min)
+    if not isinstance(size, sympy.Expr) or has_float_argument(size):
+        return False
+    return not size.atoms(sympy.Function, sympy.Float, sympy.Max, sympy.Min)
+
+
+def has_float_argument(number: Size) -> bool:
+    return not all(symbol.is_integer for symbol in number.free_symbols)
 
 
 def _never_negative(size: Size) -> bool:

@@ -19,7 +19,7 @@ from autokernel.graphs import ops
 class Symbols:
     def __init__(self, trace: Trace, names: Names) -> None:
         self.sizes = Sizes()
-        self._trace, self._names = trace, names
+        self._trace, self.names = trace, names
         self._own: dict[sympy.Symbol, Size] = {}
         # A convolution's or a pool's result may have any remainder. A slice such as `n // 2` is taken to be exact,
         # so that two halves are seen to be equal.
@@ -54,11 +54,13 @@ class Symbols:
         return expr.xreplace({symbol: self._symbol(symbol) for symbol in sorted(expr.free_symbols, key=str)})
 
     def _symbol(self, symbol: sympy.Symbol) -> Size:
+        if symbol in self._trace.floats:
+            return sympy.Symbol(self._trace.floats[symbol], real=True)
         if symbol not in self._own:
             if symbol not in self._trace.variables:
                 raise CannotLower("One of its sizes depends on the values of a tensor.")
             known = self._trace.variables[symbol]
-            name = self._names.new(f"n{len(self._own)}" if known.name == "n" else known.name)
+            name = self.names.new(f"n{len(self._own)}" if known.name == "n" else known.name)
             self._own[symbol] = self.sizes.symbol(name, known.traced, known.timed, known.largest)
         return self._own[symbol]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from autokernel.backends import pretend
 from autokernel.backends.patching import patched
 from autokernel.errors import CannotLower
 from autokernel.fuser.leaves import Leaf, Variable, arguments, attribute, bound, find_leaves, modules, weight_slots
+from autokernel.fuser.respelling import respelled
 from autokernel.graphs import ops
 from autokernel.graphs.load import LoadedTask, describe
 from autokernel.graphs.tidy import tidy
@@ -41,6 +42,7 @@ class Trace:
     output_spec: pytree.TreeSpec
     variables: dict[sympy.Symbol, Variable]
     size_attributes: dict[str, torch.SymInt]  # integers that the model holds, such as `self.width`
+    floats: dict[sympy.Symbol, str]  # float arguments that are left open, with their sources
     guards: list[Any]  # relations between sizes
     call_conditions: list[str]  # Python source: what the arguments must be
     settings: list[str]  # Python source: what the constructor must have stored
@@ -48,13 +50,12 @@ class Trace:
 
 
 def trace(loaded: LoadedTask) -> Trace:
-    """Trace with every size that can vary left open or, if the task's code does not allow that, with none."""
+    """Trace with sizes and float arguments left open, as far as the task's code allows."""
+    for open_floats in (True, False):
+        with suppress(_Untraceable):
+            return _Tracer(loaded, varying=True).run(open_floats=open_floats)
     try:
-        return _Tracer(loaded, varying=True).run()
-    except _Untraceable:
-        pass
-    try:
-        return _Tracer(loaded, varying=False).run()
+        return _Tracer(loaded, varying=False).run(open_floats=False)
     except _Untraceable as failure:
         raise CannotLower(f"It cannot be traced: {failure}") from failure
 
@@ -88,6 +89,7 @@ class _Tracer:
         self.symbols: dict[object, torch.SymInt] = {}
         self.variables: dict[sympy.Symbol, Variable] = {}
         self.size_attributes: dict[str, torch.SymInt] = {}
+        self.floats: dict[sympy.Symbol, str] = {}
         self.settings: dict[str, None] = {}
         self.call_conditions: dict[str, None] = {}
         self.branches: list[Any] = []
@@ -101,6 +103,20 @@ class _Tracer:
             self.variables[symbol] = size
             self.symbols[size.key] = self.env.create_symintnode(symbol, hint=size.traced)  # type: ignore[assignment]
         return self.symbols[size.key]
+
+    def open_float(self, source: str, value: float) -> Any:
+        symbol = self.env.create_unspecified_symbol(
+            value, ConstantSource(f"float{len(self.floats)}"), DimDynamic.DYNAMIC
+        )
+        self.floats[symbol] = source
+        self.call_conditions[f"isinstance({source}, float)"] = None
+        return self.env.create_symfloatnode(symbol, hint=value)
+
+    def fixes_a_float(self, graph: fx.Graph) -> bool:
+        """Whether an open float's value decided a branch, a size or a setting of an op."""
+        arguments = pytree.tree_leaves([(node.args, node.kwargs) for node in graph.nodes])
+        settled = [each.node.expr for each in arguments if isinstance(each, torch.SymInt | torch.SymBool)]
+        return any(each.has(*self.floats) for each in (*settled, *(guard.expr for guard in self.env.guards)))
 
     def fake(self, leaf: Leaf) -> torch.Tensor:
         """A tensor with the example's order in memory, and with gaps and repeats where the example has them."""
@@ -172,14 +188,20 @@ class _Tracer:
         with patched(torch.SymBool, __bool__=noted):
             yield
 
-    def run(self) -> Trace:
+    def run(self, *, open_floats: bool) -> Trace:
         model, call, specs = self.model, bound(self.model, self.inputs), []
         given = arguments(model, self.inputs)
-        self.call_conditions |= {_equals(*pair): None for pair in given if not isinstance(pair[1], torch.Tensor)}
+        plain = {source: leaf for source, leaf in given if not isinstance(leaf, torch.Tensor)}
+        floats = {
+            source: self.open_float(source, leaf)
+            for source, leaf in plain.items()
+            if open_floats and type(leaf) is float and math.isfinite(leaf)
+        }
+        self.call_conditions |= {_equals(*pair): None for pair in plain.items() if pair[0] not in floats}
         containers = {name: held for name, held in call.arguments.items() if isinstance(held, list | tuple | dict)}
         self.call_conditions |= {f"len({name}) == {len(held)}": None for name, held in containers.items()}
         fakes, attributes = [self.fake(leaf) for leaf in self.leaves], self.attributes()
-        sources = [leaf.source for leaf in self.leaves] + list(attributes)
+        sources = [leaf.source for leaf in self.leaves] + [*attributes, *floats]
 
         def forward(*values: Any) -> list[Any]:
             by_source = dict(zip(sources, values, strict=True))
@@ -194,8 +216,9 @@ class _Tracer:
             return results
 
         try:
-            with pretend.gpu("cpu"), torch.no_grad(), self.mode, self.noting_branches():
-                module = make_fx(forward, pre_dispatch=True, tracing_mode="symbolic")(*fakes, *attributes.values())
+            with respelled(), pretend.gpu("cpu"), torch.no_grad(), self.mode, self.noting_branches():
+                tracer = make_fx(forward, pre_dispatch=True, tracing_mode="symbolic")
+                module = tracer(*fakes, *attributes.values(), *floats.values())
             placeholders = dict(zip(module.graph.find_nodes(op="placeholder"), sources, strict=True))
             with self.mode:
                 _simplify(module)
@@ -203,6 +226,8 @@ class _Tracer:
             raise
         except Exception as failure:  # the task's own code runs here
             raise _Untraceable(describe(failure)) from failure
+        if self.fixes_a_float(module.graph):
+            raise _Untraceable("it depends on the value of a float argument")
         guards = [guard.expr for guard in self.env.guards if not _only_picks_a_path(guard.expr, str(guard.sloc))]
         return Trace(
             module.graph,
@@ -216,6 +241,7 @@ class _Tracer:
             specs[-1],
             self.variables,
             self.size_attributes,
+            self.floats,
             [self.env.replace(guard) for guard in guards + self.branches],
             list(self.call_conditions),
             list(self.settings),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import sympy
@@ -16,6 +17,7 @@ import sympy
 from autokernel.errors import CannotLower
 from autokernel.fuser import ir
 from autokernel.fuser.ir import Axis, Expr, Index, Kind
+from autokernel.fuser.names import Names
 from autokernel.fuser.sizes import ONE, ZERO, Size, Sizes, product, ratio
 
 Point = tuple[Index, ...]
@@ -60,6 +62,25 @@ def lift(operand: Operand) -> Value:
 
 def in_memory(buffer: ir.Buffer) -> Value:
     return Value(buffer.shape, ir.KINDS[buffer.dtype], lambda point: ir.Load(buffer, ir.offset(point, buffer.strides)))
+
+
+@dataclass(frozen=True)
+class Staged(ir.Buffer):
+    """A temporary, to be filled with `value` before the first kernel that reads it."""
+
+    value: Value
+
+
+def staged(value: Value, order: Sequence[int], names: Names) -> Value:
+    """The same elements, computed once. `order` lists the dimensions as they lie in memory, outermost first."""
+
+    @functools.cache
+    def stored() -> Value:
+        steps = ir.dense_strides(tuple(value.shape[dim] for dim in order))
+        strides = tuple(steps[order.index(dim)] for dim in range(len(order)))
+        return in_memory(Staged(names.new("staged"), ir.DTYPES[value.kind], value.shape, strides, value))
+
+    return Value(value.shape, value.kind, lambda point: stored().at(point))
 
 
 def broadcast(value: Value, point: Point) -> Expr:
@@ -147,6 +168,28 @@ def reduce(name: str, value: Value, dims: Iterable[int], keepdim: bool = True) -
 
     shape = [size if dim in kept else ONE for dim, size in enumerate(value.shape) if keepdim or dim in kept]
     return Value(shape, value.kind, read)
+
+
+def scan(name: str, value: Value, dim: int, stage: Callable[[Value], Value]) -> Value:
+    """One of `ir.SCANS`. It runs in its reader's loop if that sweeps the whole dimension, and is staged otherwise."""
+    length = value.shape[dim]
+
+    def read(point: Point) -> Expr:
+        index, others = point[dim], axes_of(with_index(point, dim, Index()))
+        for axis in index.axes.difference(others):
+            if axis.size == length and index in (Index.of(axis), Index.of(axis) * -ONE + (length - 1)):
+                try:
+                    element = value.at(point)
+                except _Refine as refine:
+                    if refine.axis != axis:
+                        raise
+                    element = operand.at(point)
+                return ir.Op(value.kind, name, (element, ir.position(index)), None)
+        return finished.at(point)
+
+    result = Value(value.shape, value.kind, read)
+    operand, finished = stage(value), stage(result)
+    return value if length == 1 else result
 
 
 def _span(index: Index, sizes: Sizes) -> tuple[Size, Size]:

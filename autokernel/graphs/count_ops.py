@@ -152,6 +152,12 @@ def _attention(call: Call) -> float:
     return 2 * pairs * (depth + call.args["value"].shape[-1])
 
 
+def _attention_backward(call: Call) -> float:
+    """Five products to the forward pass's two: the scores again, their gradient, and one for each operand."""
+    depth, width = call.args["query"].shape[-1], call.args["value"].shape[-1]
+    return _attention(call) / (depth + width) * (3 * depth + 2 * width)
+
+
 def _recurrent(call: Call) -> float:
     """Every step of every sequence goes through each weight matrix once."""
     steps = call.args["input" if "input" in call.args else "data"]
@@ -185,6 +191,7 @@ _RULES: dict[str, tuple[Family, Callable[[Call], float]]] = {
     **dict.fromkeys(_CELLS, (Family.PRODUCT, _recurrent)),
     "scaled_dot_product_attention": (Family.ATTENTION, _attention),
     "_scaled_dot_product_flash_attention_for_cpu": (Family.ATTENTION, _attention),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (Family.ATTENTION, _attention_backward),
     "_native_multi_head_attention": (Family.ATTENTION, _attention_layer),
     "_transformer_encoder_layer_fwd": (Family.ATTENTION, _attention_layer),
     "bilinear": (Family.PRODUCT, _bilinear),

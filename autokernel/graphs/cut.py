@@ -13,6 +13,10 @@ from autokernel.graphs.region import Region, can_render
 
 MAX_NODES = 64  # beyond this a region is too long to read, and its kernel runs out of registers
 _FUSABLE = (Kind.POINTWISE, Kind.REDUCTION, Kind.VIEW)
+_OF_A_WEIGHT = ("to", "t", "transpose", "permute", "numpy_T", "mT")
+# An epilogue works on each element where the product left it. These ops bring elements from elsewhere.
+_MOVING = ("cat", "concat", "stack", "glu")
+_IN_PLACE_VIEWS = ("view", "reshape", "_unsafe_view")
 
 
 class _Groups:
@@ -45,6 +49,9 @@ class _Groups:
     def only(self, group: Iterable[fx.Node], *kinds: Kind) -> bool:
         return all(self.kind[node] in kinds for node in group)
 
+    def products(self, group: Iterable[fx.Node]) -> list[fx.Node]:
+        return [node for node in self.ordered(group) if self.kind[node] is Kind.PRODUCT]
+
     def merge(self, *members: fx.Node) -> None:
         """Join the members' groups, unless a barrier parts them or a path leaves the result and comes back."""
         joined = frozenset().union(*(self.of[node] for node in members))
@@ -75,7 +82,10 @@ def cut(graph: fx.Graph, weights: Collection[fx.Node]) -> list[Region]:
         if node.target is operator.getitem and groups.kind[node] is not Kind.OUTSIDE:
             groups.merge(node.all_input_nodes[0], node)
     for node in graph.nodes:
-        if groups.kind[node] in _FUSABLE:
+        if groups.kind[node] is Kind.PRODUCT:
+            groups.merge(node, *_folded_into(groups, node))
+    for node in graph.nodes:
+        if groups.kind[node] in _FUSABLE and not groups.products(groups.of[node]):
             for source in node.all_input_nodes:
                 if _fuses(groups, source, node):
                     groups.merge(source, node)
@@ -86,14 +96,31 @@ def cut(graph: fx.Graph, weights: Collection[fx.Node]) -> list[Region]:
     return [region for region in regions if region.inputs and region.outputs]
 
 
+def _folded_into(groups: _Groups, product: fx.Node) -> list[fx.Node]:
+    """What a kernel can do once for all calls: the views and casts of a product's weights, and its batch norm."""
+    found = []
+    for node in product.all_input_nodes:
+        steps = []
+        while len(node.users) == 1 and op_name(node) in _OF_A_WEIGHT and groups.kind[node] in _FUSABLE:
+            steps.append(node)
+            node = node.all_input_nodes[0]
+        found += steps * (node in groups.weights)
+    if len(product.users) == 1 and op_name(norm := next(iter(product.users))) == "batch_norm":
+        fixed = all(source in groups.weights for source in norm.all_input_nodes[1:])
+        found += [norm] * (fixed and groups.kind[norm] is Kind.POINTWISE and not argument(norm, "training"))
+    return found
+
+
 def _size(node: fx.Node) -> int:
     return max((prod(map(hint, tensor.shape)) for tensor in tensors_of(node)), default=0)
 
 
 def _fuses(groups: _Groups, source: fx.Node, user: fx.Node) -> bool:
     group = groups.of[source]
-    if groups.kind[source] not in _FUSABLE or user in group:
+    if groups.kind[source] not in _FUSABLE or user in group or groups.products(group):
         return False
+    if groups.kind[source] is Kind.VIEW and not groups.only(source.users, *_FUSABLE):
+        return False  # the view is needed outside, so what reads it starts a region of its own
     if groups.only(group, Kind.VIEW):
         return True
     if groups.kind[user] is Kind.VIEW:
@@ -114,15 +141,33 @@ def _keeps_rows(view: fx.Node) -> bool:
 
 
 def _products_before(groups: _Groups, group: frozenset[fx.Node]) -> list[fx.Node]:
-    """The product whose activation this group is, or the two products of a gated MLP."""
-    if not groups.only(group, Kind.POINTWISE, Kind.VIEW) or groups.only(group, Kind.VIEW):
+    """The results of the product whose activation this group is, or of the two products of a gated MLP.
+
+    A convolution's epilogue may also add a residual. A linear layer's is better fused with the norm that follows.
+    """
+    if not groups.only(group, Kind.POINTWISE, Kind.VIEW) or not (work := _trim(groups, group)):
         return []
-    products = groups.inputs(group)
-    for product in products:
-        weighted = any(source in groups.weights for source in product.all_input_nodes)
-        if groups.kind[product] is not Kind.PRODUCT or not weighted or not set(product.users) <= group:
-            return []
-    return products if len({tuple(groups.inputs([product])) for product in products}) == 1 else []
+    if any(_moves_elements(groups, node) and not _with_users(node, set(group)).isdisjoint(work) for node in group):
+        return []
+    sources = groups.inputs(group)
+    own = [source for source in sources if _is_weighted(groups, source) and set(source.users) <= group]
+    if own and op_name(groups.products(groups.of[own[-1]])[0]).startswith("conv"):
+        return own[-1:] if all(_size(source) == _size(own[-1]) for source in sources) else []
+    return own if own == sources and len({tuple(groups.inputs(groups.of[source])) for source in own}) == 1 else []
+
+
+def _moves_elements(groups: _Groups, node: fx.Node) -> bool:
+    if groups.kind[node] is Kind.VIEW:
+        return op_name(node) not in _IN_PLACE_VIEWS and node.all_input_nodes[0] not in groups.weights
+    return op_name(node) in _MOVING
+
+
+def _is_weighted(groups: _Groups, result: fx.Node) -> bool:
+    """Whether the node is a product with a weight, or its batch norm, and has no epilogue yet."""
+    group = groups.of[result]
+    is_bare = groups.kind[result] is Kind.PRODUCT or op_name(result) == "batch_norm"
+    reads_weight = any(source in groups.weights for node in group for source in node.all_input_nodes)
+    return is_bare and reads_weight and len(groups.products(group)) == 1
 
 
 def _trim(groups: _Groups, group: frozenset[fx.Node]) -> list[fx.Node]:

@@ -1,33 +1,62 @@
-"""Turns a graph that Dynamo hands to a backend into pre-dispatch ATen."""
+"""Turns a graph that Dynamo hands to a backend into the graphs that regions are cut from."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
 from torch._dynamo.source import ConstantSource
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from autokernel.graphs.autocast import any_autocast_of, really_switching, spell_out_autocast
 from autokernel.graphs.ops import is_view, mutates, tensors_of, value
+from autokernel.graphs.passes import Pass, compile_passes, spell_as_tasks, tracing_meta_tensors
 from autokernel.graphs.tidy import tidy
+from autokernel.records import Usage
 
 UNTRACEABLE = (RuntimeError, AssertionError)  # what `lower` raises; NotImplementedError is a RuntimeError
+
+Visit = Callable[[fx.GraphModule, set[fx.Node], Pass], Callable[..., Any]]
+
+
+def observe(
+    module: fx.GraphModule, example_inputs: Sequence[Any], visit: Visit, usage: Usage, options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """Run a Dynamo graph through `visit(graph, its weights, its pass)`, which returns what runs each graph.
+
+    Inductor's `options` shape a training step's two graphs. An inference graph is cut before Inductor sees it.
+    """
+    if not usage.training:
+        return visit(*lower(module, example_inputs), "inference")
+
+    def inner(graph: fx.GraphModule, which: Pass, _: object) -> Callable[..., Any]:
+        spell_as_tasks(graph)
+        return cast(Callable[..., Any], make_boxed_func(visit(graph, set(), which)))
+
+    on_meta = any(isinstance(each, torch.Tensor) and each.is_meta for each in example_inputs)
+    with tracing_meta_tensors() if on_meta else nullcontext():
+        return compile_passes(module, example_inputs, inner, options)
 
 
 def lower(module: fx.GraphModule, example_inputs: Sequence[Any]) -> tuple[fx.GraphModule, set[fx.Node]]:
     """The graph in pre-dispatch ATen, with the same signature, and those of its inputs that are weights."""
-    _refuse_modes(module)
+    _refuse_gradients(module)
     given = module.graph.find_nodes(op="placeholder")
     mode = TracingContext.get().fake_mode
     assert mode is not None
     fakes = [mode.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in example_inputs]
     with mode:
-        lowered = make_fx(module, pre_dispatch=True)(*fakes)
-    tidy(lowered)
+        lowered = make_fx(really_switching(module), pre_dispatch=True)(*fakes)
+    with any_autocast_of(lowered.graph):  # under which an op and its in-place twin may differ in dtype
+        tidy(lowered)
+    with mode:
+        spell_out_autocast(lowered)
     # Inductor tells weights from inputs by Dynamo's marks. Without them a CUDA graph would copy the weights each call.
     own = [*lowered.named_parameters(remove_duplicate=False), *lowered.named_buffers(remove_duplicate=False)]
     lowered._param_name_to_source = {name: ConstantSource(name) for name, _ in own}  # type: ignore[assignment]
@@ -42,17 +71,12 @@ def lower(module: fx.GraphModule, example_inputs: Sequence[Any]) -> tuple[fx.Gra
     return lowered, weights
 
 
-def _refuse_modes(module: fx.GraphModule) -> None:
-    """The lowered graph shows neither autocast's dtypes nor what autograd needs, so kernels would break both."""
-    autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+def _refuse_gradients(module: fx.GraphModule) -> None:
+    """The lowered graph does not show what autograd needs, so kernels would break it."""
     for node in module.graph.nodes:
-        if node.target is torch.amp.autocast_mode._enter_autocast:
-            autocast |= len(node.args) < 3 or bool(node.args[2])
         results = pytree.tree_leaves(node.meta.get("example_value")) if node.op.startswith("call") else []
         if any(isinstance(each, torch.Tensor) and each.grad_fn is not None for each in results):
-            raise NotImplementedError("it computes gradients")
-    if autocast:
-        raise NotImplementedError("it runs under autocast; cast the model instead, with --dtype")
+            raise NotImplementedError("it computes gradients, which needs --training")
 
 
 def _stays_fixed(node: fx.Node) -> bool:

@@ -42,7 +42,11 @@ _PRODUCTS = _names(
     "linear addmm mm bmm baddbmm matmul conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d "
     "conv_transpose3d"
 )
+_NO_WORK = _names("lift_fresh_copy broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")  # undeclared views too
+# A GPU's attention hands its backward pass a generator's state, which no kernel could be checked against.
+_SEEDED_ATTENTION = frozenset(f"_scaled_dot_product_{each}_attention" for each in ("flash", "efficient", "cudnn"))
 DROPOUTS = _names("dropout dropout_ feature_dropout feature_dropout_ alpha_dropout feature_alpha_dropout")
+HIDDEN_CASTS = "autokernel_hidden_casts"  # the key in `node.meta` of an op that autocast changes from within
 
 
 def op_name(node: fx.Node) -> str:
@@ -101,6 +105,14 @@ def _is_random(node: fx.Node) -> bool:
     return argument(node, "dropout_p") != 0 and argument(node, "train") is not False
 
 
+def _is_inductors(node: fx.Node) -> bool:
+    """In a training graph: a pure primitive such as `iota`, or what turns random numbers into dropout's mask."""
+    if isinstance(node.target, OpOverload) and node.target.namespace == "prims":
+        return not mutates(node)
+    drawn = ("prims.inductor_random.default", "aten.rand.default")
+    return op_name(node) == "gt" and str(node.all_input_nodes[0].target) in drawn
+
+
 def _has_known_size(tensor: torch.Tensor) -> bool:
     sizes = tensor.shape
     return tensor.layout is torch.strided and all((size if isinstance(size, int) else size.node.hint) for size in sizes)
@@ -112,6 +124,8 @@ def kind(node: fx.Node) -> Kind:
     if node.target is operator.getitem:
         source = kind(node.all_input_nodes[0])
         return Kind.OUTSIDE if source is Kind.BARRIER else source
+    if node.meta.get(HIDDEN_CASTS) or _is_inductors(node):
+        return Kind.OUTSIDE
     if not op_name(node) or mutates(node) or _is_random(node) or not tensors_of(node):
         return Kind.BARRIER
     assert isinstance(node.target, OpOverload)
@@ -121,12 +135,16 @@ def kind(node: fx.Node) -> Kind:
     name = op_name(node)
     if is_view(node):
         return Kind.VIEW
-    if name.startswith("new_") or name.endswith("_like") or name == "lift_fresh_copy":
+    if name.startswith("new_") or name.endswith("_like") or name in _NO_WORK:
+        return Kind.OUTSIDE
+    if name.removesuffix("_backward") in _SEEDED_ATTENTION:
         return Kind.OUTSIDE
     if name in _PRODUCTS:
         return Kind.PRODUCT
     if name in ("cat", "concat", "stack"):  # along the last dimension they rejoin halves, as in rotary embeddings
         return Kind.POINTWISE if argument(node, "dim") in (-1, value(node).ndim - 1) else Kind.OTHER
+    if name == "gather" and op_name(node.all_input_nodes[0]) == "sub":  # the end of a decomposed cross-entropy
+        return Kind.REDUCTION
     if name in _POINTWISE or torch.Tag.pointwise in node.target.tags:
         return Kind.POINTWISE
     return Kind.REDUCTION if name in _REDUCTIONS else Kind.OTHER

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
 _OPS = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_FUNCTIONS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _ON_META = torch._C.DispatchKey.AutogradMeta
 
 
@@ -23,6 +25,24 @@ def recurrent_shapes() -> Iterator[None]:
         for op in _OPS:
             del op.py_kernels[_ON_META]
             op._dispatch_cache.clear()
+
+
+def is_recurrent(function: Any, args: Sequence[Any], kwargs: Any) -> bool:
+    """Whether a call is a recurrent layer's, on `(sequence, state, weights, ...)`. A packed sequence is not."""
+    return any(function is each for each in _FUNCTIONS) and not kwargs and isinstance(args[3], bool)
+
+
+class RecurrentShapes(TorchFunctionMode):
+    """The same for meta tensors that are run, not traced. It counts the arithmetic that it skips."""
+
+    flops = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_recurrent(function, args, kwargs):
+            return function(*args, **(kwargs or {}))
+        sequence, _, weights, *_ = args
+        self.flops += 2 * sequence.shape[0] * sequence.shape[1] * sum(weight.numel() for weight in weights)
+        return _empty_results(*args)
 
 
 def _empty_results(sequence: Tensor, state: Tensor | Sequence[Tensor], *settings: Any) -> tuple[Tensor, ...]:

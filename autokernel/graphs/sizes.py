@@ -12,10 +12,12 @@ from math import prod
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils import _pytree as pytree
 
 from autokernel.errors import TaskError
-from autokernel.graphs.load import blame, load_task
+from autokernel.graphs.load import Arguments, blame, load_task
+from autokernel.graphs.recurrent import RecurrentShapes
 from autokernel.graphs.trace import build_on_meta, named_weights, to_meta
 from autokernel.records import Task
 
@@ -92,14 +94,19 @@ def footprint(sized: Sized) -> Footprint:
     """Measures a task on meta tensors. Raises TaskError if it cannot be set up at these sizes."""
     with torch.random.fork_rng(devices=[]):
         model, inputs = build_on_meta(load_task(sized.task), sized.declared)
-    weights = named_weights(model)
     try:
-        with blame(TaskError, "The task does not run on meta tensors"), torch.no_grad(), torch.device("meta"):
-            call, stand_ins = inputs.map(to_meta), {name: to_meta(weight) for name, weight in weights.items()}
-            outputs = _shapes(torch.func.functional_call(model, stand_ins, call.args, call.kwargs))
+        outputs = _shapes(run_on_meta(model, inputs, RecurrentShapes()))
     except TaskError:
         outputs = None
-    return Footprint(_shapes(inputs.tensors()), _shapes(weights), outputs)
+    return Footprint(_shapes(inputs.tensors()), _shapes(named_weights(model)), outputs)
+
+
+def run_on_meta(model: nn.Module, inputs: Arguments, recurrent: RecurrentShapes) -> Any:
+    """What the model returns, with nothing allocated. Raises TaskError if it needs values."""
+    with blame(TaskError, "The task does not run on meta tensors"), torch.no_grad():
+        call, weights = inputs.map(to_meta), {name: to_meta(weight) for name, weight in named_weights(model).items()}
+        with torch.device("meta"), recurrent:
+            return torch.func.functional_call(model, weights, call.args, call.kwargs)
 
 
 def span_sweep(task: Task, spans: Mapping[str, list[int]], chance: random.Random) -> list[Sized]:
@@ -247,6 +254,8 @@ def _constants(source: str) -> Iterator[tuple[str, int, ast.expr]]:
 
 
 def _assigned(target: ast.expr, node: ast.expr) -> Iterator[tuple[str, int, ast.expr]]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) and isinstance(node.left, ast.Tuple | ast.List):
+        node = node.left  # the widths in `[1024] * 16`, and not their count
     items = node.elts if isinstance(node, ast.Tuple | ast.List) else None
     if isinstance(target, ast.Name):
         named = [(target.id, node)] if items is None else [(f"{target.id}[{i}]", item) for i, item in enumerate(items)]

@@ -9,10 +9,11 @@ from torch._ops import OpOverload
 from autokernel.graphs.ops import DROPOUTS, argument, is_view, mutates, op_name, value
 
 aten = torch.ops.aten
+_RESHAPES = ("view", "reshape")
 
 
 def tidy(module: fx.GraphModule) -> None:
-    """Drop ops that do nothing, spell every cast alike, and turn harmless in-place ops into pure ones."""
+    """Drop ops that do nothing, spell all casts and linear layers alike, and make harmless in-place ops pure."""
     graph = module.graph
     for node in list(graph.nodes):
         if op_name(node) == "_assert_tensor_metadata":
@@ -24,7 +25,35 @@ def tidy(module: fx.GraphModule) -> None:
             node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], value(node).dtype), {}
         elif pure := _pure_form(node):
             node.target = pure
+        elif op_name(node) in _RESHAPES:
+            _respell_linear(node)
     module.recompile()
+
+
+def _respell_linear(result: fx.Node) -> None:
+    """Spell `addmm(bias, x.view(-1, k), w).view(*x.shape[:-1], n)`, as in GPT-2, as the linear layer that it is.
+
+    The second view would otherwise fix the number of tokens in any region that holds it.
+    """
+    product = result.all_input_nodes[0]
+    if product.target is not aten.addmm.default or product.kwargs or len(product.users) > 1:
+        return
+    bias, rows, weight = product.args
+    assert isinstance(bias, fx.Node) and isinstance(rows, fx.Node) and isinstance(weight, fx.Node)
+    if op_name(rows) != "view" or value(bias).shape != value(weight).shape[1:]:
+        return
+    x, graph = rows.all_input_nodes[0], result.graph
+    before, after = ([*map(str, value(node).shape)] for node in (x, result))  # str() sets no size guards
+    if before[:-1] != after[:-1] or before[-1:] != [str(value(weight).shape[0])] or len(before) != len(after):
+        return
+    with graph.inserting_before(product):
+        transposed = graph.call_function(aten.t.default, (weight,))
+        linear = graph.call_function(aten.linear.default, (x, transposed, bias))
+    transposed.meta["val"], linear.meta["val"] = value(weight).t(), value(result)
+    result.replace_all_uses_with(linear)
+    for node in (result, product, rows):
+        if not node.users:
+            graph.erase_node(node)
 
 
 def _is_cast(node: fx.Node) -> bool:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from autokernel.errors import InputError, ModelError
+from autokernel.graphs import hub, modes, shapes
 from autokernel.graphs.load import Arguments, blame, copy_exactly, import_source, read_source
-from autokernel.records import ModelFile
+from autokernel.records import ModelFile, Usage
 
-MAX_INPUT_ELEMENTS = 2**33
-_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
-_SHAPE = re.compile(r"(?:(?P<name>[A-Za-z_]\w*)=)?[(\[]?(?P<sizes>\d+(?:[,x]\d+)*),?[)\]]?(?::(?P<dtype>[\w.]+))?")
-_SHAPE_HELP = "Write it as 8,128 or as 'ids=1,128:int64;mask=1,128'."
+_INFERENCE = Usage()
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,52 @@ class Workload:
     name: str
     model: Callable[..., Any]  # a module or a function
     inputs: Arguments
+    more_inputs: tuple[Arguments, ...] = ()
+    usage: Usage = _INFERENCE
+
+    @property
+    def calls(self) -> tuple[Arguments, ...]:
+        return self.inputs, *self.more_inputs
 
     def run(self, model: Callable[..., Any] | None = None) -> Any:
-        """Call the model, or a compiled form of it, on copies of the inputs, since a model may write to them."""
-        inputs = self.inputs.map(copy_exactly)
-        with torch.no_grad():
-            if model is not None:
-                return model(*inputs.args, **inputs.kwargs)
-            shapes = ", ".join(f"{list(tensor.shape)} {str(tensor.dtype)[6:]}" for tensor in inputs.tensors())
-            fix = f"Its inputs were: {shapes or 'no tensors'}. Check their shapes and dtypes against the model."
-            with blame(ModelError, f"{self.name} fails on its inputs", fix):
-                return self.model(*inputs.args, **inputs.kwargs)
+        """Make each call of the model, or of a compiled form of it, and return the first one's result."""
+        with modes.as_used(self.model, self.usage):
+            first, *_ = [self._call(model, _copied(inputs)) for inputs in self.calls]
+        return first
+
+    def is_random(self) -> bool:
+        inputs = _copied(self.inputs)
+        return modes.is_random(self.model, inputs.args, inputs.kwargs, self.usage, modes.trainable(self.model))
+
+    def _call(self, model: Callable[..., Any] | None, inputs: Arguments) -> Any:
+        how = inputs.args, inputs.kwargs, self.usage, modes.trainable(self.model)
+        if model is not None:
+            return modes.step(model, *how)
+        found = ", ".join(f"{list(tensor.shape)} {str(tensor.dtype)[6:]}" for tensor in inputs.tensors())
+        fix = f"Its inputs were: {found or 'no tensors'}. Check their shapes and dtypes against the model."
+        with blame(ModelError, f"{self.name} fails on its inputs", fix):
+            return modes.step(self.model, *how)
+
+
+def describe_inputs(inputs: Arguments) -> str:
+    return "; ".join("x".join(map(str, tensor.shape)) or "scalar" for tensor in inputs.tensors())
+
+
+def with_own_state(inputs: Arguments) -> Arguments:
+    """The same inputs, with copies of the objects among them. A call changes a KV cache, for one."""
+
+    def own(leaf: Any) -> Any:
+        if hasattr(leaf, "__dict__") and not isinstance(leaf, torch.Tensor) and not callable(leaf):
+            with suppress(TypeError, RuntimeError):  # it holds a lock, a file or a graph
+                return copy.deepcopy(leaf)
+        return leaf
+
+    return Arguments(*pytree.tree_map(own, (inputs.args, inputs.kwargs)))
+
+
+def _copied(inputs: Arguments) -> Arguments:
+    """A model may write to its inputs."""
+    return with_own_state(inputs).map(lambda tensor: copy_exactly(tensor).requires_grad_(tensor.requires_grad))
 
 
 def allows_tf32() -> bool:
@@ -48,63 +82,52 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def parse_dtype(text: str) -> torch.dtype:
-    name = text.lower().removeprefix("torch.")
-    dtype = getattr(torch, _ALIASES.get(name, name), None)
-    if not isinstance(dtype, torch.dtype):
-        raise InputError(f"{text!r} is not a dtype.", "Use a name such as float32, bfloat16, float16 or int64.")
-    return dtype
-
-
-def parse_inputs(text: str) -> Arguments:
-    """Random inputs for one `--input-shape`. Integers are 0 or 1, which is valid as ids, labels and masks alike."""
-    args = []
-    kwargs: dict[str, torch.Tensor] = {}
-    for part in "".join(text.split()).strip(";").split(";"):
-        found = _SHAPE.fullmatch(part)
-        if not found:
-            raise InputError(f"Cannot read {part!r} in --input-shape {text!r}.", _SHAPE_HELP)
-        shape = [int(size) for size in re.split("[,x]", found["sizes"])]
-        if not 0 < prod(shape) <= MAX_INPUT_ELEMENTS:
-            raise InputError(f"--input-shape {part} has {prod(shape):,} elements.", "A tensor may have 1 to 2^33.")
-        dtype = parse_dtype(found["dtype"] or "float32")
-        with blame(InputError, f"Cannot make a tensor for --input-shape {part}", "Use smaller sizes."):
-            real = dtype.is_floating_point or dtype.is_complex
-            tensor = torch.randn(shape).to(dtype) if real else torch.randint(0, 2, shape).to(dtype)
-        if found["name"] in kwargs or (kwargs and not found["name"]):
-            raise InputError(f"{part!r} in --input-shape repeats a name, or has none after one that has.", _SHAPE_HELP)
-        if found["name"]:
-            kwargs[found["name"]] = tensor
-        else:
-            args.append(tensor)
-    return Arguments(tuple(args), kwargs)
-
-
-def load_workload(file: ModelFile, device: str) -> Workload:
-    """Run a model file, and put its model, in eval mode, and its inputs on `device`."""
-    dtype = parse_dtype(file.dtype) if file.dtype else None
+def load_workload(file: ModelFile, device: str, usage: Usage = _INFERENCE) -> Workload:
+    """Load a model, in eval mode, and put it and its inputs on `device`."""
+    dtype = shapes.parse_dtype(file.dtype) if file.dtype else None
     if dtype and not dtype.is_floating_point:
         raise InputError(f"--dtype {file.dtype} is no floating-point type.", "Use float32, bfloat16 or float16.")
+    wanted = shapes.workloads_of(file)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        if file.hub_name is not None:
+            model = hub.load(file.hub_name, file.class_name, dtype, device)
+            first, *more = [hub.inputs(model, file.hub_name, each, usage.training) for each in wanted or [[]]]
+            return Workload(str(file.path), model, first, tuple(more), usage)
+        with torch.device("meta" if device == "meta" else "cpu"):
+            model, calls = _run_file(file, wanted)
+    with blame(ModelError, f"Cannot move the model of {file.path} to {device}"):
+        if isinstance(model, nn.Module):
+            model.to(device=device, dtype=dtype)
+            if not usage.training:
+                model.eval()
+        first, *more = [
+            inputs.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+            for inputs in calls
+        ]
+    return Workload(file.path.name, model, first, tuple(more), usage)
+
+
+def _run_file(file: ModelFile, wanted: list[list[shapes.Shape]]) -> tuple[Callable[..., Any], list[Arguments]]:
     source = read_source(file.path, ModelError)
     folder = str(file.path.resolve().parent)
     if folder not in sys.path:
         sys.path.insert(0, folder)  # as Python does for a script
     argv, sys.argv = sys.argv, [str(file.path)]  # a script that parses its flags must not see ours
     try:
-        with torch.device("meta" if device == "meta" else "cpu"), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            inputs = parse_inputs(file.input_shape) if file.input_shape is not None else None
-            with blame(ModelError, f"{file.path} does not load"):
-                module = import_source(source, file.path.resolve())
-            model = _build(module, file)
-            inputs = inputs or _file_inputs(module, file.path)
+        with blame(ModelError, f"{file.path} does not load"):
+            module = import_source(source, file.path.resolve())
+        model = _build(module, file)
+        if wanted:
+            example = None
+            with suppress(ModelError):
+                example = _file_inputs(module, file.path)
+            return model, [shapes.draw(each, example) for each in wanted]
+        first = _file_inputs(module, file.path)
+        with blame(ModelError, f"get_more_inputs() in {file.path} failed", "Return a list of further calls' inputs."):
+            return model, [first, *map(Arguments.of, getattr(module, "get_more_inputs", tuple)())]
     finally:
         sys.argv = argv
-    with blame(ModelError, f"Cannot move the model of {file.path} to {device}"):
-        if isinstance(model, nn.Module):
-            model.to(device=device, dtype=dtype).eval()
-        inputs = inputs.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
-    return Workload(file.path.name, model, inputs)
 
 
 def _file_inputs(module: ModuleType, path: Path) -> Arguments:

@@ -10,6 +10,7 @@ _CPUINFO = Path("/proc/cpuinfo")
 _SYSFS = Path("/sys/devices/system/cpu")
 # The widest first: the flag that Linux lists, and our name for it.
 _VECTOR_UNITS = {"amx_tile": "amx", "avx512f": "avx512", "avx2": "avx2", "sve": "sve", "asimd": "neon"}
+_KERNEL_FLAGS = ("avx2", "fma", "f16c", "avx512", "avx_vnni", "amx", "asimd", "sve", "bf16", "i8mm")
 
 
 def name() -> str:
@@ -53,6 +54,16 @@ def cache_sizes() -> list[int]:
     if levels:
         return [levels[number] for number in sorted(levels)]
     return [int(text) for key in ("l1d", "l2", "l3") if (text := _sysctl(f"hw.{key}cachesize")) not in ("", "0")]
+
+
+def describe(threads: int) -> str:
+    """What the writer of a kernel must know."""
+    useful = sorted(flag for flag in flags() if flag.startswith(_KERNEL_FLAGS))
+    caches = ", ".join(f"L{level} {size >> 10:,} KB" for level, size in enumerate(cache_sizes(), start=1))
+    return (
+        f"{len(cores())} logical cores, and PyTorch uses {threads} threads. "
+        f"Data caches, summed over these cores: {caches or 'unknown'}. Extensions: {' '.join(useful) or 'unknown'}."
+    )
 
 
 def _cpuinfo() -> dict[str, str]:

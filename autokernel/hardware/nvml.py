@@ -84,6 +84,11 @@ def conditions(target: Target, own_pids: Iterable[int] = ()) -> Conditions | Non
     )
 
 
+def identity(target: Target) -> str:
+    """The same in every process of the host, whichever GPUs it sees."""
+    return _uuid(target)
+
+
 def lock_obstacle(target: Target) -> str | None:
     """Why the clock surely cannot be locked, found without touching it."""
     if _device(target) is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from autokernel.cache import cache_folder
 from autokernel.errors import InputError
 from autokernel.hardware import calibrate, cpu
 from autokernel.hardware.table import known_gpus
@@ -72,8 +73,7 @@ def _path(target: Target) -> Path:
     """Machines can share a home folder, and jobs on one machine can be given different numbers of cores."""
     size = target.gpu.sm_count if target.gpu else (len(cpu.cores()), cpu.cache_sizes())
     key = digest(repr((_METHOD, target.hardware, target.arch, size)))[:16]
-    cache = Path(os.environ.get("AUTOKERNEL_CACHE") or "~/.cache/autokernel").expanduser()
-    return cache / "peaks" / f"{target.name}-{key}.json"
+    return cache_folder("peaks") / f"{target.name}-{key}.json"
 
 
 def _read(path: Path) -> Calibration | None:

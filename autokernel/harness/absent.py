@@ -28,7 +28,7 @@ _TRITON_SHARE = 1 / 8  # what one of Triton's programs counts for, since they ar
 _ONCE_ELEMENTS = 1 << 24  # up to which a single call is emulated, to settle a doubt
 _MOST_ELEMENTS = 1 << 27  # weights that the task gives no way to shrink
 _MOST_PROGRAMS = 8192
-_SWEEP_GROWTH = 4.5  # captured tasks declare two sizes, each up to twice the timed one
+_SWEEP_GROWTH = 4.5  # other sizes are emulated up to this multiple: enough for two sizes that each double
 _FAULTS = (Status.INCORRECT, Status.RUNTIME_ERROR, Status.COMPILE_ERROR)
 
 

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from autokernel.graphs.recurrent import is_recurrent
+from autokernel.harness.convolution import convolution
 
 _PROMOTED = {
     torch.float16: torch.float64,
@@ -93,7 +96,7 @@ class Promote(Watch):
             return func(*args, **kwargs)
         written = args[:1] if func._schema.is_mutable else ()
         rest, kwargs = pytree.tree_map(promoted, (args[len(written) :], kwargs))
-        result = func(*written, *rest, **kwargs)
+        result = (convolution if func is torch.ops.aten.convolution.default else func)(*written, *rest, **kwargs)
         return result if written else pytree.tree_map(promoted, result)
 
 
@@ -146,6 +149,23 @@ class KeepEpsilon(TorchFunctionMode):
         if is_rms_norm and kwargs.get("eps", args[3] if len(args) > 3 else None) is None:
             args, kwargs = args[:3], kwargs | {"eps": torch.finfo(torch.float32).eps}
         return func(*args, **kwargs)
+
+
+class WholeRecurrence(TorchFunctionMode):
+    """Runs a recurrent layer in float64 as one op. Watching each of its steps takes far longer than they do."""
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_recurrent(func, args, kwargs):
+            return func(*args, **(kwargs or {}))
+        with _disable_current_modes():
+            sequence, _, (first, *others), *_ = args
+            widths = [weight.shape[1] for weight in others if weight.ndim == 2]
+            self._watch.terms = max(self._watch.terms, round(first.shape[1] * _density(sequence)), *widths)
+            return func(*pytree.tree_map(promoted, args))
 
 
 def promoted(value: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from autokernel.errors import MachineError
+from autokernel.harness.inductor import remember_probes
 from autokernel.harness.problem import Problem
 from autokernel.harness.remote import Budget, Remote, Site
 from autokernel.harness.timing import Batch, Contest, Side, SideFailed
@@ -55,7 +56,7 @@ class _Host:
     def release(self, problem: Problem | None = None) -> None:
         """Free the last inputs and outputs, and a task's model if one is named."""
         if self._remote is not None and not self._remote.closed:
-            self._remote.ask(Server.drop, [problem.key] if problem else [])
+            self._remote.release([problem.key] if problem else [])
         if problem is not None:
             self._built.pop(problem.key, None)
 
@@ -68,7 +69,12 @@ def _build(remote: Remote, problem: Problem, launch: Launch | None) -> None:
     reference = problem.reference
     remote.build(problem.key, problem.key, reference.init, reference.seed, reference.weights)
     if launch is not None:
-        remote.ask(Server.compile, problem.key, launch.inductor_mode)
+        remote.ask(_remember_probes)
+        remote.ask(Server.compile, problem.key, launch.inductor_mode, remote.site.inductor_options)
+
+
+def _remember_probes(_: Server) -> None:
+    remember_probes()
 
 
 class Baselines:
@@ -122,14 +128,17 @@ class Baselines:
         return MachineError(f"PyTorch's own run of task {problem.loaded.task.name} failed: {rejection.reason}")
 
     def _fastest(self, problem: Problem) -> Launch | str:
-        launches = [_DEFAULT]
+        launches, capturable = [_DEFAULT], False
         if self.site.target.gpu is not None:
             fixed = not (problem.traits.random or problem.traits.stateful)
             capturable = fixed and not isinstance(self._try(self._eager, problem, None, graphs=True), str)
             launches += _WITH_GRAPHS if capturable else _WITHOUT_GRAPHS
+        if asked := self.site.compile_mode:
+            mode = next(each for each in (_DEFAULT, *_WITH_GRAPHS, *_WITHOUT_GRAPHS) if each.name == asked)
+            launches = [replace(mode, graphs=mode.graphs and capturable)]
         results = {launch: self._try(self._compiled, problem, launch, launch.graphs) for launch in launches}
         times = {launch: result for launch, result in results.items() if not isinstance(result, str)}
-        return min(times, key=times.__getitem__) if times else str(results[_DEFAULT])
+        return min(times, key=times.__getitem__) if times else str(results[launches[0]])
 
     def _try(self, host: _Host, problem: Problem, launch: Launch | None, graphs: bool) -> float | str:
         """The time in one mode, or why it fails."""

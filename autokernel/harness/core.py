@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from autokernel.errors import InputError, MachineError, TaskError
 from autokernel.graphs.sizes import Sized
 from autokernel.hardware import nvml
 from autokernel.hardware.bound import sol_score, task_bound
-from autokernel.harness import absent, race, sandbox, static, tools
+from autokernel.harness import absent, pretrained, race, sandbox, static, tools
 from autokernel.harness.absent import Findings
 from autokernel.harness.baselines import Baselines
 from autokernel.harness.devices import device_of
@@ -64,7 +65,13 @@ class Harness:
             preload = ["autokernel.harness.worker", *(() if target.present else _EMULATORS)]
             waiting = {"OMP_WAIT_POLICY": policy} if policy else _OPENMP_DEFAULTS
             spawner = sandbox.Spawner(target, waiting | _STEADY_ALLOCATOR, preload)
-            self._site = Site(stack.enter_context(spawner), target, settings.precision)
+            self._site = Site(
+                stack.enter_context(spawner),
+                target,
+                settings.precision,
+                compile_mode=settings.compile_mode,
+                inductor_options=settings.inductor_options,
+            )
             self._baselines = stack.enter_context(Baselines(self._site))
             self._cleanup = stack.pop_all()
 
@@ -101,7 +108,7 @@ class Harness:
             else:
                 absent.require_working_task(task, self._problem)
                 found.warnings |= dict.fromkeys(static.review(source))
-                absent.judge(self._site, budget, task, source, self._problem, found)
+                absent.judge(self._site_for(task), budget, task, source, self._problem, found)
         except Rejected as rejection:
             return self._rejected(rejection, found)
         verdict = self._accepted(task, found, measured)
@@ -111,6 +118,33 @@ class Harness:
                 self._site.spawner, self.target, task, source, verdict, precision=precision, seconds=seconds
             )
         return verdict
+
+    def survey(self, task: Task) -> tuple[str, ...]:
+        """Run the task itself, as its first check would, and return its flags. A broken task raises TaskError."""
+        return self._problem(Sized(task)).flags if self.target.present else ()
+
+    def bound(self, task: Task) -> Bound | None:
+        """At this device's own peaks. None for a task that cannot be traced."""
+        if task not in self._bounds:
+            try:
+                with pretend.gpu("meta"):
+                    self._bounds[task] = task_bound(task, self.target, self.settings.precision)
+            except TaskError:  # it is judged all the same
+                self._bounds[task] = None
+        return self._bounds[task]
+
+    def time_as_server(self, task: Task, source: str, mean_wait: float) -> Verdict:
+        """Time an accepted candidate beside eager, each call alone after a random wait. Its outputs are checked."""
+        self._require_present()
+        found, budget = Findings(), Budget(self.settings.timeout)
+        try:
+            found.flags = self.survey(task)
+            with Trial(self._problem(Sized(task)), source, lambda: Remote(self._site_for(task), budget)) as trial:
+                found.kernels = trial.once().kernels
+                measured = measure(trial, self._baselines, False, _FRESH_TIMING_SECONDS, mean_wait=mean_wait)
+        except Rejected as rejection:
+            return self._rejected(rejection, found)
+        return self._accepted(task, found, measured)
 
     def baseline(self, task: Task, *, compile: bool = True) -> Baseline:
         """PyTorch's own times for a task."""
@@ -126,10 +160,10 @@ class Harness:
             static.review(source)
             if self.target.present:
                 problem = self._problem(Sized(task))
-                with Trial(problem, source, lambda: Remote(self._site, budget)) as trial, stage("compile"):
+                with Trial(problem, source, lambda: Remote(self._site_for(task), budget)) as trial, stage("compile"):
                     found.kernels, found.compiled = trial.remote.call(MAIN, problem.draw()).kernels, True
             else:
-                with absent.Compiler(self._site, budget, source) as compiler:
+                with absent.Compiler(self._site_for(task), budget, source) as compiler:
                     absent.compile_real_sizes(compiler, task, found)
         except Rejected as rejection:
             return self._rejected(rejection, found)
@@ -148,7 +182,7 @@ class Harness:
         found.flags = problem.flags
         found.warnings |= dict.fromkeys(static.review(source))
         room = problem.device.free_memory() / _SWEEP_BYTES_PER_ELEMENT
-        with Trial(problem, source, lambda: Remote(self._site, budget)) as trial:
+        with Trial(problem, source, lambda: Remote(self._site_for(task), budget)) as trial:
             try:
                 trial.run(lambda sized: not sized.declared or absent.activations(sized) <= room)
                 found.exact_shapes_only = trial.exact_shapes_only
@@ -166,7 +200,7 @@ class Harness:
             if compile and key not in launches:  # a candidate that fails only when timed needs no torch.compile either
                 measure(trial, baselines, compile=False, seconds=_TIMING_SECONDS, rounds=3)
             measured = measure(trial, baselines, compile, seconds)
-            bound = self._bound(trial.problem.sized.original)
+            bound = self.bound(trial.problem.sized.original)
             if bound is not None and measured.time_ms < bound.memory_ms:
                 trial.close()
                 measured = max(measured, measure(trial, baselines, compile, seconds), key=lambda each: each.time_ms)
@@ -180,7 +214,7 @@ class Harness:
         return measured
 
     def _accepted(self, task: Task, found: Findings, measured: Measurement | None) -> Verdict:
-        bound = self._bound(task)
+        bound = self.bound(task)
         verdict = _verdict(Status.OK, found).model_copy(
             update={
                 "evidence": Evidence.MEASURED if self.target.present else Evidence.EMULATED,
@@ -197,15 +231,6 @@ class Harness:
         details = {"reason": rejection.reason, "stage": rejection.stage, "evidence": evidence}
         return _verdict(rejection.status, found).model_copy(update=details)
 
-    def _bound(self, task: Task) -> Bound | None:
-        if task not in self._bounds:
-            try:
-                with pretend.gpu("meta"):
-                    self._bounds[task] = task_bound(task, self.target, self.settings.precision)
-            except TaskError:  # it cannot be traced, and is judged all the same
-                self._bounds[task] = None
-        return self._bounds[task]
-
     def _problem(self, sized: Sized) -> Problem:
         key = repr(sized)
         problem = self._problems.pop(key, None) or Problem(sized, self.target, self.settings.precision)
@@ -215,6 +240,9 @@ class Harness:
             self._baselines.release(others.pop(next(iter(others))))
         self._problems[key] = problem
         return problem
+
+    def _site_for(self, task: Task) -> Site:
+        return replace(self._site, readable=pretrained.folders(task))
 
     def _require_present(self) -> None:
         if not self.target.present:

@@ -57,8 +57,11 @@ class Heap:
         self._plugs.append(_libc.malloc(_PERIOD + (seed * _CACHE_LINE - top) % _PERIOD - _HEADER))
 
     def release(self) -> None:
+        """Give the free pages back, so that every worker starts a contest with new ones."""
         _free(self._plugs)
         _free(self._walls)
+        if self._supported:
+            _libc.malloc_trim(0)
 
     def _make_small_holes(self) -> None:
         """Small objects go here. One that settled in the gap beside a tensor would keep its block from being reused."""

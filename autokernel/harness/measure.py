@@ -36,12 +36,15 @@ class Measurement:
     conditions: Conditions | None
 
 
-def measure(trial: Trial, baselines: Baselines, compile: bool, seconds: float, rounds: int = ROUNDS) -> Measurement:
+def measure(
+    trial: Trial, baselines: Baselines, compile: bool, seconds: float, rounds: int = ROUNDS, mean_wait: float = 0.0
+) -> Measurement:
     """Raises `Rejected` if the candidate goes wrong in a timed call."""
     problem, traits = trial.problem, trial.problem.traits
     others, launch = baselines.sides(problem, compile)
     graphs = launch is not None and launch.graphs
     with stage("timing"):
+        trial.remote.release()  # as the baselines have: where a worker's old pages lay moved its time by up to 5%
         ours = Side(trial.remote, MAIN, trusted=False, reset=trial.rebuild if traits.stateful else None)
         in_place = ours.remote.readable and others[0].remote.readable and not problem.shapes_vary
         if problem.target.gpu is None and not ours.remote.readable:
@@ -54,8 +57,9 @@ def measure(trial: Trial, baselines: Baselines, compile: bool, seconds: float, r
             problem.input_bytes + sum(layout.nbytes for layout in trial.usual.layouts),
             in_place,
             graphs,
-            single=traits.random or traits.stateful or problem.shapes_vary,
+            single=traits.random or traits.stateful or problem.shapes_vary or mean_wait > 0,
             inspect=referee.inspect,
+            mean_wait=mean_wait,
         )
         try:
             contest.run(rounds, seconds)
@@ -92,7 +96,8 @@ class _Referee:
 
     def feed(self, count: int) -> Batch:
         problem = self._problem
-        if problem.input_bytes < LARGE_BYTES or not problem.has_data or problem.traits.changed_inputs:
+        mixable = problem.has_data and not (problem.traits.changed_inputs or problem.reference.structured.binds_inputs)
+        if problem.input_bytes < LARGE_BYTES or not mixable:
             return Batch([problem.draw() for _ in range(count)])
         if self._large is None:
             self._large = problem.draw().map(duplicate)

@@ -46,7 +46,13 @@ class Problem:
         pairs = zip(first.tensors(), second.tensors(), strict=False)
         self._repeats = all(same_bytes(raw_bytes(one), raw_bytes(other)) for one, other in pairs)
         self.input_bytes = sum(len(raw_bytes(tensor)) for tensor in first.tensors())
-        self.has_data = any(map(is_data, first.tensors()))
+        changeable = self.reference.structured.changeable(first).tensors()
+        self.has_data = any(map(is_data, changeable))
+        if self._repeats and first.tensors() and not changeable:
+            raise TaskError(
+                f"Task {sized.original.name} draws the same inputs every time, and STRUCTURED lets none be changed.",
+                "Draw them from PyTorch's global generator, without seeding it.",
+            )
         send_by_value(self.loaded, first)
 
     @property
@@ -65,12 +71,7 @@ class Problem:
         inputs = inputs.map(lambda tensor: tensor.detach().resolve_conj().resolve_neg())
         if self._repeats or any(str(tensor.device) != self.device.name for tensor in inputs.tensors()):
             inputs = inputs.map(lambda tensor: duplicate(tensor, self.device.name))
-        if self._repeats and self.has_data:
-            remix(inputs.tensors(), secret())
-        elif self._repeats:
-            with self.device.seeded(secret()):
-                reorder(inputs.tensors())
-        return inputs
+        return self.reference.structured.change(inputs, self._varied) if self._repeats else inputs
 
     @cached_property
     def traits(self) -> Traits:
@@ -82,7 +83,7 @@ class Problem:
         answer = self.reference.answer(self.draw())
         answer.widened = True  # a plain comparison is enough here
         degenerate = True
-        for inputs in (drawn := self.draw(), WIDE.apply(drawn)):
+        for inputs in (drawn := self.draw(), self.reference.structured.change(drawn, WIDE.apply)):
             if degenerate:
                 with suppress(TaskError):  # the wider inputs may be outside the task's domain
                     outputs = self.reference.outputs(inputs, answer.seed)
@@ -109,6 +110,15 @@ class Problem:
     @cached_property
     def _constant_sweep(self) -> list[Sized]:
         return constant_sweep(self.sized)
+
+    def _varied(self, inputs: Arguments) -> Arguments:
+        inputs = inputs.map(duplicate)
+        if self.has_data:
+            remix(inputs.tensors(), secret())
+        else:
+            with self.device.seeded(secret()):
+                reorder(inputs.tensors())
+        return inputs
 
     def _get_inputs(self, loaded: LoadedTask, sizes: dict[str, int]) -> Arguments:
         if self._draws_on_device:  # gigabytes are drawn in milliseconds there

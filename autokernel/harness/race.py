@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -85,6 +86,21 @@ class Race:
     def ratio(self, baseline: str, candidate: str) -> Ratio:
         """The first's time over the second's: above 1 when the second is faster. Both must have finished."""
         return ratio(self[baseline].samples, self[candidate].samples)
+
+
+def pooled(races: Sequence[Race]) -> Race:
+    """Races of the same entrants as one, in which a round is a round of each. It holds no outputs."""
+    results = {}
+    for name in races[0].results:
+        parts = [race[name] for race in races]
+        samples = [sum(round_) for round_ in zip(*(part.samples for part in parts), strict=False)]
+        results[name] = Result(
+            time_ms=1e3 * median(samples) if samples else None,
+            peak_memory_bytes=max(part.peak_memory_bytes or 0 for part in parts),
+            error=next((part.error for part in parts if part.error), None),
+            samples=samples,
+        )
+    return Race(results)
 
 
 def run(site: Site, entrants: Mapping[str, Entrant], inputs: Sequence[Tensor], seconds: float) -> Race:

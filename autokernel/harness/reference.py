@@ -15,11 +15,21 @@ from torch import Tensor, nn
 from autokernel.errors import TaskError
 from autokernel.graphs.load import Arguments, LoadedTask, blame
 from autokernel.graphs.trace import named_weights
-from autokernel.harness.arithmetic import TF32_UNIT, Jitter, KeepEpsilon, Promote, Selection, Watch, promoted
+from autokernel.harness.arithmetic import (
+    TF32_UNIT,
+    Jitter,
+    KeepEpsilon,
+    Promote,
+    Selection,
+    Watch,
+    WholeRecurrence,
+    promoted,
+)
 from autokernel.harness.compare import Expected, Rounding, selected, unit
 from autokernel.harness.devices import Cpu
-from autokernel.harness.probes import Probe, Rigour, Weights, changed, is_data, perturb
+from autokernel.harness.probes import Probe, Rigour, Weights, perturb
 from autokernel.harness.remote import secret, send_by_value
+from autokernel.harness.structured import Structured
 from autokernel.harness.tensors import Layout, duplicate, leaves, raw_bytes, same_bytes, structure
 from autokernel.records import Precision, Target
 
@@ -107,7 +117,8 @@ class Reference:
         with device.seeded(self.seed), blame(TaskError, f"Task {loaded.task.name} cannot build its Model"):
             self.model: nn.Module = loaded.module.Model(*self.init.args, **self.init.kwargs)
             self.model.to(device.name).eval().requires_grad_(False)
-        with device.seeded(secret()):
+        self.structured = Structured(loaded, self.model)
+        with device.seeded(secret()), self.structured.weights_kept_valid(self.model):
             perturb(self.model, how)
         state = self.model.state_dict()
         self.weights = {name: weight for name, weight in state.items() if isinstance(weight, Tensor)}
@@ -167,7 +178,7 @@ class Reference:
     def probe(self, probe: Probe, drawn: Arguments) -> tuple[Probe, Answer] | None:
         """The probe, or a milder one, with its answer. None if it leads PyTorch itself astray."""
         with self.device.seeded(secret()):
-            inputs = probe.apply(drawn)
+            inputs = self.structured.change(drawn, probe.apply)
         # PyTorch raises where the change has left the task's domain.
         with suppress(TaskError), torch.sparse.check_sparse_tensor_invariants():
             answer = self._answer(inputs, probe.rigour, secret())
@@ -187,8 +198,7 @@ class Reference:
         generator = torch.Generator(self.device.name).manual_seed(secret())
         for _ in range(_JITTERED_RUNS):
             jitter = Jitter(generator, self.traits.tf32_products, self.traits.tf32_convolutions)
-            nudge = jitter.nudge
-            inputs = answer.inputs.map(lambda x: changed(x, nudge) if is_data(x) else x)  # noqa: B023
+            inputs = self.structured.change(answer.inputs, Probe("nudged", jitter.nudge).apply, repair=False)
             try:
                 run = self._run(self._own(), inputs, answer.seed, jitter)
             except TaskError:  # nudged out of the task's domain
@@ -237,7 +247,7 @@ class Reference:
 
     def _run_wide(self, inputs: Arguments, seed: int, mode: Watch) -> _Run:
         model = self._copy()._apply(promoted) if self.traits.stateful else self._wide_model
-        with KeepEpsilon() if self.traits.coarsest > unit(torch.float64) else nullcontext():
+        with KeepEpsilon() if self.traits.coarsest > unit(torch.float64) else nullcontext(), WholeRecurrence(mode):
             return self._run(model, inputs.map(promoted), seed, mode)
 
     def _own(self) -> nn.Module:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import cloudpickle
 import torch
@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 from autokernel.backends import Mode
 from autokernel.errors import MachineError
 from autokernel.graphs.load import Arguments, LoadedTask
-from autokernel.harness import wire
+from autokernel.harness import pretrained, wire
 from autokernel.harness.sandbox import Spawner
 from autokernel.harness.statistics import Lap
 from autokernel.harness.tensors import Arena, Layout, Slot, aligned, lay_out, raw_bytes, read_memory
@@ -42,6 +42,9 @@ class Site:
     target: Target
     precision: Precision
     pids: set[int] = field(default_factory=set)  # of the live ones
+    compile_mode: str | None = None
+    inductor_options: dict[str, Any] = field(default_factory=dict)
+    readable: tuple[Path, ...] = ()
 
 
 @dataclass
@@ -92,7 +95,7 @@ class Remote:
                 "autokernel.harness.worker:serve",
                 confined=confined,
                 warm=warm,
-                readable=readable,
+                readable=[*readable, *site.readable],
                 importable=importable,
                 fds=[self.arena.fd],
             )
@@ -101,7 +104,7 @@ class Remote:
             raise
         site.pids.add(self.worker.pid)
         try:
-            self.ask(Server.start, site.target, mode, site.precision, self.arena.fd)
+            self.ask(Server.start, site.target, mode, site.precision, self.arena.fd, pretrained.cache())
         except Rejected as failure:
             self.close()
             raise MachineError(f"A worker could not start: {failure.reason}", "Run `autokernel doctor`.") from None
@@ -151,6 +154,11 @@ class Remote:
         self.write(call.slots, inputs.tensors())
         return self.ask(Server.call, key, call, seed, variant, [layout.nbytes for layout in outputs], guarded)
 
+    def release(self, keys: Sequence[str] = ()) -> None:
+        """Free these instances, and the pages of all inputs and outputs."""
+        self.ask(Server.drop, keys)
+        self.arena.release()
+
     def write(self, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> None:
         real = [(slot, tensor) for slot, tensor in zip(slots, tensors, strict=True) if not tensor.is_meta]
         self.make_room([slot for slot, _ in real])
@@ -174,7 +182,7 @@ class Remote:
         raws = self.export(group, whole(layouts))
         return [layout.view(raw) for layout, raw in zip(layouts, raws, strict=True)]
 
-    def time(self, turn: Turn, tensors: Sequence[Tensor]) -> Lap:
+    def time(self, turn: Turn, tensors: Sequence[Tensor], wait: float = 0.0) -> Lap:
         """Run a timed batch. In place, the inputs appear and the outputs are fixed while the worker stands still."""
         slots = [slot for call in turn.calls for slot in call.slots]
         self.make_room(slots)
@@ -183,6 +191,8 @@ class Remote:
         self.peak_device_memory = self.ask(Server.prepare, turn).peak_memory
         if turn.in_place:
             self.write(slots, tensors)
+        if wait:
+            time.sleep(wait)
         start = time.perf_counter()
         with self._running() as deadline:
             wire.send(self.worker.socket, wire.GO)

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
 
 from autokernel.errors import NotConfirmed
 from autokernel.graphs.load import describe, is_installed
@@ -33,6 +34,15 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, device: str | None) -> None:
+        super().__init__(file)
+        self.device = device
+
+    def find_class(self, module: str, name: str) -> Any:
+        if self.device and (module, name) == ("torch.storage", "_load_from_bytes"):
+            return lambda data: torch.load(io.BytesIO(data), self.device, weights_only=False)
+        return super().find_class(module, name)
+
     def persistent_load(self, _: object) -> str:
         return ""
 
@@ -50,8 +60,9 @@ def pack(thing: object) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(packed: bytes) -> Any:
-    unpickler = _Unpickler(io.BytesIO(packed))
+def unpack(packed: bytes, device: str | None = None) -> Any:
+    """With a `device`, every tensor is put there, also those that a function has closed over."""
+    unpickler = _Unpickler(io.BytesIO(packed), device)
     thing = unpickler.load()
     for namespace in unpickler.load():  # Dynamo finds a function's globals by importing its module
         if name := namespace.get("__name__"):

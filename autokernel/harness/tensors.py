@@ -8,6 +8,7 @@ import fcntl
 import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from math import prod
 from typing import Any
@@ -134,7 +135,7 @@ def _children(result: Any) -> list[tuple[Any, Any]] | None:
 
 
 class Arena:
-    """Memory that the judge shares with one worker. Only the judge grows it, and nobody can shrink it."""
+    """Memory that the judge shares with one worker. Only the judge grows it, and nobody can shrink or seal it."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -143,7 +144,7 @@ class Arena:
     @classmethod
     def create(cls) -> Arena:
         fd = os.memfd_create("autokernel-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
         return cls(fd)
 
     def close(self) -> None:
@@ -153,6 +154,12 @@ class Arena:
     def reserve(self, nbytes: int) -> None:
         if nbytes > os.fstat(self.fd).st_size:
             os.ftruncate(self.fd, max(2 * nbytes, 1 << 20))  # untouched pages cost nothing
+
+    def release(self) -> None:
+        """Give the pages back, where the kernel allows that."""
+        if self._map is not None:
+            with suppress(OSError):
+                self._map.madvise(mmap.MADV_REMOVE)
 
     def window(self, start: int, count: int) -> Tensor:
         if not count:

@@ -75,6 +75,8 @@ class Contest:
     single: bool = False  # one call a batch, and no warm-up
     inspect: Callable[[Batch, tuple[Call, ...], int], None] | None = None
     conditions: Conditions | None = None
+    mean_wait: float = 0.0  # seconds of idleness before each turn, drawn from an exponential distribution
+    _orders: list[list[Side]] = field(default_factory=list, init=False)
 
     def run(self, rounds: int, seconds: float) -> None:
         """At least `rounds` rounds, and more for up to `seconds` while any ratio is still loose."""
@@ -131,18 +133,26 @@ class Contest:
         calls = as_calls(batch.inputs)
         slots = tuple(slot for call in calls for slot in call.slots)
         tensors = [tensor for inputs in batch.inputs for tensor in inputs.tensors()]
-        for side in random.Random(secret()).sample(self.sides, len(self.sides)):
+        wait = self.mean_wait * random.Random(secret()).expovariate(1)
+        for side in self._next_order():
             primed = side.slots == slots
             remix = batch.remix if primed and not self.in_place else None
             turn = Turn(side.key, calls, seed, self.in_place, warm_up and primed, self.graphs, remix)
             try:
                 if side.reset is not None:
                     side.reset()
-                side.last, side.slots = side.remote.time(turn, tensors), slots
+                side.last, side.slots = side.remote.time(turn, tensors, wait), slots
             except Rejected as rejection:
                 raise SideFailed(side, rejection) from None
         if self.inspect is not None:
             self.inspect(batch, calls, seed)
+
+    def _next_order(self) -> list[Side]:
+        """Going first can cost a side 5%, so a secret order is followed by its reverse."""
+        if not self._orders:
+            order = random.Random(secret()).sample(self.sides, len(self.sides))
+            self._orders = [order, order[::-1]]
+        return self._orders.pop()
 
     def _is_tight(self) -> bool:
         first, *others = self.sides

@@ -11,7 +11,7 @@ from torch import Tensor
 from autokernel.errors import TaskError
 from autokernel.graphs.load import Arguments, load_task
 from autokernel.graphs.sizes import Sized
-from autokernel.harness import probes
+from autokernel.harness import exact, probes
 from autokernel.harness.probes import Probe
 from autokernel.harness.problem import Problem
 from autokernel.harness.reference import Answer, Reference
@@ -186,6 +186,8 @@ class Trial:
     def edges(self) -> None:
         problem = self.problem
         with stage("edges"):
+            if inputs := exact.draw(problem):
+                self._judge(exact.tightened(problem.reference.answer(inputs)), exact.NAME)
             self._probe((probes.ZEROS, probes.MASKS, probes.NUMBERS))
             if not problem.traits.floats_to_integers:
                 self._probe((probes.WHOLE,))
@@ -214,7 +216,8 @@ class Trial:
         key: str = MAIN,
     ) -> None:
         drawn = drawn or self.usual.inputs
-        for probe in (probe for probe in chosen if probe.applies(drawn)):
+        changeable = self.problem.reference.structured.changeable(drawn)
+        for probe in (probe for probe in chosen if probe.applies(changeable)):
             if found := (reference or self.problem.reference).probe(probe, drawn):
                 self._judge(found[1], found[0].name, key)
             else:

@@ -43,6 +43,7 @@ class Reply(Record):
     warnings: tuple[str, ...] = ()
     variants: int = 1
     peak_memory: int | None = None  # on a GPU
+    nanoseconds: tuple[int, ...] = ()  # of each repeated call, by the worker's own clock
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ and the times itself.
 from __future__ import annotations
 
 import gc
+import os
 import pickle
 import socket
 import struct
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -65,7 +67,8 @@ class Server:
         self._slots: tuple[Slot, ...] = ()
         self._held: dict[str, list[Tensor]] = {"inputs": [], "outputs": [], "earlier": []}
 
-    def start(self, target: Target, mode: Mode, precision: Precision, arena: int) -> None:
+    def start(self, target: Target, mode: Mode, precision: Precision, arena: int, models: Path) -> None:
+        os.environ.update(HF_HUB_CACHE=str(models), HF_HUB_OFFLINE="1")
         self.arena = Arena(arena)
         self.device = Cpu("meta") if mode is Mode.COMPILE else device_of(target)
         self.device.start(precision)
@@ -103,9 +106,10 @@ class Server:
             )
         self._instances[key] = _Instance(model, list(given.values()))
 
-    def compile(self, key: str, mode: str) -> None:
+    def compile(self, key: str, mode: str, options: dict[str, Any] | None = None) -> None:
         instance = self._instances[key]
-        instance.function = torch.compile(instance.function, mode=mode, dynamic=False)
+        settings = {**import_module("torch._inductor").list_mode_options(mode), **(options or {})}
+        instance.function = torch.compile(instance.function, options=settings, dynamic=False)
 
     def adopt(self, key: str, factory: bytes) -> None:
         self._instances[key] = _Instance(pickle.loads(factory)())
@@ -148,6 +152,13 @@ class Server:
             warnings=seen.warnings,
             variants=self.monitor.variants,
         )
+
+    def repeat(self, key: str, call: Call, count: int) -> Reply:
+        """Time the call that was made last `count` more times, on the same inputs. Nothing checks these calls."""
+        self._held["outputs"], self._held["earlier"] = [], []
+        arguments = _bind(call, iter(self._stage(call.slots)))
+        once = partial(self._instances[key].function, *arguments.args, **arguments.kwargs)
+        return Reply(nanoseconds=tuple(self.device.time([once], False)[0] for _ in range(count)))
 
     def hold_weights(self, key: str, names: Sequence[str]) -> Reply:
         """Hold, as "state", what these parameters and buffers are now."""

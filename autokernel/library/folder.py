@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import re
-import shutil
-import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+from importlib.util import decode_source
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 from pydantic import Field, ValidationError
 
 from autokernel import runtime
-from autokernel.errors import InputError, LibraryError, MachineError
+from autokernel.errors import InputError, LibraryError
 from autokernel.graphs.load import read_source
-from autokernel.records import Backend, Evidence, Precision, Record, Speedup, Target, Task, Winner, digest
+from autokernel.library.writing import check_writable, replace_files
+from autokernel.records import (
+    Backend,
+    CompileMode,
+    Evidence,
+    Intervals,
+    Precision,
+    Record,
+    Speedup,
+    Target,
+    Task,
+    Usage,
+    Winner,
+    digest,
+)
 
 FORMAT = 1
 MANIFEST = "autokernel.json"
-# In the folder a kernel imports the copy of the runtime beside it, so that it also runs without autokernel.
-_INSTALLED_RUNTIME, _COPIED_RUNTIME = "from autokernel.runtime import", "from .runtime import"
+RUNTIME = "kernels/runtime.py"
 _RESTORE = "Restore it from version control, or write it again with `autokernel export RUN`."
+
+
+class Span(Record):
+    """The values of one of a task's sizes for which its kernel was verified."""
+
+    timed: int
+    least: int
+    greatest: int
 
 
 class KernelEntry(Record):
@@ -36,6 +58,13 @@ class KernelEntry(Record):
     exact_shapes_only: bool
     time_ms: float | None
     speedup: Speedup
+    intervals: Intervals = Intervals()
+    sizes: dict[str, Span] = Field(default_factory=dict)  # for people: `apply` reads the task itself
+
+    @property
+    def verified_for(self) -> str:
+        wide = [(name, span) for name, span in self.sizes.items() if span.least < span.greatest]
+        return ", ".join(f"{name} {span.least} to {span.greatest}" for name, span in wide) or "the task's exact shapes"
 
 
 class Manifest(Record):
@@ -43,8 +72,12 @@ class Manifest(Record):
     model: str
     target: Target
     precision: Precision = Precision.DEFAULT
-    compile_mode: str = "default"  # the torch.compile mode in which the model was measured
+    # The torch.compile mode in which the model was measured.
+    compile_mode: Annotated[str, Field(pattern=f"^({'|'.join(get_args(CompileMode))})$")] = "default"
+    inductor_options: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    usage: Usage = Usage()
     speedup: Speedup = Speedup()  # of the whole model
+    intervals: Intervals = Intervals()
     versions: dict[str, str] = Field(default_factory=dict)
     kernels: tuple[KernelEntry, ...] = ()
     files: dict[str, str] = Field(default_factory=dict)  # the SHA-256 of each, with newlines as \n
@@ -59,7 +92,7 @@ class Kernel:
 
     @property
     def candidate_source(self) -> str:
-        return self.source.replace(_COPIED_RUNTIME, _INSTALLED_RUNTIME)
+        return with_installed_runtime(self.source)
 
 
 @dataclass(frozen=True)
@@ -67,84 +100,109 @@ class Library:
     path: Path
     manifest: Manifest
     kernels: list[Kernel]
+    runtime: str  # the source of its own copy
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The text of each file, by its path in the folder."""
+        sources = [(kernel.entry, kernel.task.source, kernel.source) for kernel in self.kernels]
+        return _files(self.manifest, self.runtime, sources)
 
 
 def kernel_name(task: Task) -> str:
     return re.sub(r"\W", "_", task.name, flags=re.ASCII)
 
 
+def with_copied_runtime(source: str) -> str:
+    """In the folder a kernel imports the copy of the runtime beside it, so that it also runs without autokernel."""
+    source = re.sub(r"\b(from autokernel import runtime|import autokernel\.runtime)\b", "from . import runtime", source)
+    source = source.replace("from autokernel.runtime import", "from .runtime import")
+    return re.sub(r"\bautokernel\.runtime\.(?=\w)", "runtime.", source)
+
+
+def with_installed_runtime(source: str) -> str:
+    """A library's kernel as a candidate, which stands alone."""
+    source = source.replace("from .runtime import", "from autokernel.runtime import")
+    return source.replace("from . import runtime", "from autokernel import runtime")
+
+
+def installed_runtime() -> str:
+    return read_source(Path(runtime.__file__))
+
+
 def check_destination(path: Path) -> None:
     """Refuse a place where writing a library would fail, or would overwrite something else."""
-    if path.exists() and not (path.is_dir() and ((path / MANIFEST).is_file() or not any(path.iterdir()))):
+    check_writable(path, "--out")
+    if not (path / MANIFEST).is_file() and any(not each.name.startswith(".") for each in path.glob("*")):
         raise InputError(f"{path} exists and is not a kernel library.", "Give --out a new or empty folder.")
-    try:
-        with tempfile.TemporaryDirectory(dir=next(each for each in (path, *path.absolute().parents) if each.exists())):
-            pass
-    except OSError as failure:
-        raise InputError(f"Cannot write to {path}: {failure.strerror}.", "Give --out another folder.") from None
 
 
 def write_library(path: Path, manifest: Manifest, winners: Sequence[Winner]) -> Library:
     """Write the winners to `path`. Of an earlier library there, only the files that it listed are replaced."""
-    check_destination(path)
-    files = {"kernels/__init__.py": "", "kernels/runtime.py": read_source(Path(runtime.__file__))}
-    entries = []
-    for winner in winners:
-        name, verdict = kernel_name(winner.task), winner.verdict
-        assert verdict.evidence is not None
-        files[f"tasks/{name}.py"] = winner.task.source
-        files[f"kernels/{name}.py"] = winner.candidate.source.replace(_INSTALLED_RUNTIME, _COPIED_RUNTIME)
-        entries.append(
-            KernelEntry(
-                name=name,
-                backend=winner.candidate.backend,
-                proposer=winner.candidate.proposer.partition("@")[0].partition(" ")[0],  # no URL or command line
-                evidence=verdict.evidence,
-                exact_shapes_only=verdict.exact_shapes_only,
-                time_ms=verdict.time_ms,
-                speedup=verdict.speedup,
-            )
-        )
-    files = {name: text.replace("\r\n", "\n") for name, text in files.items()}
+    sources = [(_entry(each), each.task.source, with_copied_runtime(each.candidate.source)) for each in winners]
+    manifest = manifest.model_copy(update={"model": _without_folders(manifest.model), "versions": versions()})
+    return _write(path, _files(manifest, installed_runtime(), sources))
+
+
+def copy_library(library: Library, path: Path) -> Library:
+    """The same kernels and evidence at `path`, which may be the library's own, with this release's runtime."""
+    return _write(path, Library(path, library.manifest, library.kernels, installed_runtime()).files)
+
+
+def _entry(winner: Winner) -> KernelEntry:
+    verdict = winner.verdict
+    return KernelEntry(
+        name=kernel_name(winner.task),
+        backend=winner.candidate.backend,
+        proposer=_without_folders(winner.candidate.proposer.partition("@")[0].partition(" ")[0]),  # no URL or arguments
+        sizes=_spans(winner.task, verdict.exact_shapes_only),
+        **verdict.model_dump(include={"evidence", "exact_shapes_only", "time_ms", "speedup", "intervals"}),
+    )
+
+
+def _spans(task: Task, exact: bool) -> dict[str, Span]:
+    declared: dict[str, list[int]] = {}
+    for statement in ast.parse(task.source).body:
+        if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "SIZES":
+            with suppress(ValueError):  # a captured task's is always a literal
+                declared = ast.literal_eval(statement.value)
+    verified = {name: sizes[:1] if exact else sizes for name, sizes in declared.items()}
+    return {name: Span(timed=sizes[0], least=min(sizes), greatest=max(sizes)) for name, sizes in verified.items()}
+
+
+def _without_folders(name: str) -> str:
+    """A model's or an LLM's name, less the folders of a path on this machine. `owner/name` stays."""
+    return re.sub(r"(^|(?<=:))[/~.].*/(?=.)", "", name)
+
+
+def _files(manifest: Manifest, runtime_source: str, sources: Sequence[tuple[KernelEntry, str, str]]) -> dict[str, str]:
+    files = {"kernels/__init__.py": "", RUNTIME: runtime_source}
+    for entry, task, kernel in sources:
+        files[f"tasks/{entry.name}.py"], files[f"kernels/{entry.name}.py"] = task, kernel
+    files = {name: re.sub(r"\r\n?", "\n", text) for name, text in files.items()}
     filled = {
-        "kernels": tuple(entries),
-        "files": {name: digest(text) for name, text in files.items()},
-        "versions": _versions(),
+        "kernels": tuple(entry for entry, _, _ in sources),
+        "files": {name: digest(decode_source(text.encode())) for name, text in files.items()},  # as it will be read
     }
-    files[MANIFEST] = manifest.model_copy(update=filled).model_dump_json(indent=2) + "\n"
+    return files | {MANIFEST: manifest.model_copy(update=filled).model_dump_json(indent=2) + "\n"}
+
+
+def _write(path: Path, files: dict[str, str]) -> Library:
+    check_destination(path)
     try:
-        _replace(path, files)
-    except OSError as failure:
-        fix = "Free some space, then run `autokernel export RUN`."
-        raise MachineError(f"Cannot write the library to {path}: {failure.strerror}.", fix) from None
+        earlier = [name for name in _read_manifest(path).files if re.fullmatch(r"(kernels|tasks)/\w+\.py", name)]
+    except LibraryError:
+        earlier = []
+    ignoring = {} if (path / ".gitignore").exists() else {".gitignore": "__pycache__/\n"}
+    replace_files(path, ignoring | files, earlier)
     return read_library(path)
 
 
-def _replace(path: Path, files: dict[str, str]) -> None:
-    """Write everything aside first, so that a full disk leaves the earlier library whole."""
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        stale = set(_read_manifest(path).files) - set(files)
-    except LibraryError:
-        stale = set()
-    with tempfile.TemporaryDirectory(dir=path) as aside:
-        for index, text in enumerate(files.values()):
-            Path(aside, str(index)).write_text(text, encoding="utf-8")
-        for index, name in enumerate(files):
-            (path / name).parent.mkdir(exist_ok=True)
-            shutil.move(Path(aside, str(index)), path / name)
-    for name in stale:
-        if re.fullmatch(r"(kernels|tasks)/\w+\.py", name):
-            (path / name).unlink(missing_ok=True)
-
-
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     found = {}
     for package in ("autokernel", "torch", "triton"):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return found
 
 
@@ -163,13 +221,13 @@ def _read_manifest(path: Path) -> Manifest:
         first = failure.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise LibraryError(f"{path / MANIFEST} is damaged: {place}: {first['msg']}.", _RESTORE) from None
-    except ValueError as failure:
+    except (ValueError, RecursionError) as failure:
         raise LibraryError(f"{path / MANIFEST} is not JSON: {failure}.", _RESTORE) from None
 
 
 def read_library(path: str | Path) -> Library:
     """Read a library, and check that each file is the one that was verified. Runs none of its code."""
-    path = Path(path).absolute()
+    path = Path(path).expanduser().absolute()
     manifest = _read_manifest(path)
 
     def read(name: str) -> str:
@@ -177,10 +235,10 @@ def read_library(path: str | Path) -> Library:
             raise LibraryError(f"The library {path} lacks {name}.", _RESTORE)
         text = read_source(path / name, LibraryError)
         if digest(text) != manifest.files.get(name):
-            raise LibraryError(f"{path / name} has changed since it was verified.", _RESTORE)
+            fix = f"{_RESTORE} Keep formatters off this folder. To use an edited kernel, pass it to --start-from."
+            raise LibraryError(f"{path / name} has changed since it was verified.", fix)
         return text
 
-    read("kernels/runtime.py")
     kernels = [
         Kernel(
             entry,
@@ -190,4 +248,4 @@ def read_library(path: str | Path) -> Library:
         )
         for entry in manifest.kernels
     ]
-    return Library(path, manifest, kernels)
+    return Library(path, manifest, kernels, read(RUNTIME))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -18,36 +19,42 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from autokernel import runtime
 from autokernel.errors import LibraryError
 from autokernel.graphs.load import blame, copy_exactly, import_source, load_task
+from autokernel.graphs.ops import argument, op_name
 from autokernel.graphs.task_file import Layout, task_key
-from autokernel.graphs.trace import build_on_meta, named_weights
+from autokernel.graphs.trace import build_on_meta, named_weights, trace_task
 from autokernel.library.folder import Kernel
 from autokernel.records import digest
 
 _ALIGNMENT = 16  # bytes. Kernels are verified on aligned tensors, and may use 128-bit loads.
 _REGISTRY = torch.library.Library("autokernel", "FRAGMENT")  # `define` costs a call far less than `custom_op`
 _unseen_changes = 0
+_steps: Counter[int] = Counter()  # of optimizers, by the address of the weight
 
 
 def note_change(*_: object) -> None:
-    """Make every op rebuild. Fused optimizers change weights without changing their versions or addresses."""
+    """Make every op rebuild."""
     global _unseen_changes
     _unseen_changes += 1
 
 
+def _note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Fused optimizers change weights without changing their versions or addresses."""
+    for group in optimizer.param_groups:
+        if all(type(each) in (nn.Parameter, torch.Tensor) and each.layout is torch.strided for each in group["params"]):
+            _steps.update(each.data_ptr() for each in group["params"])
+        else:  # sharded or sparse weights have no one address
+            note_change()
+
+
 @cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(note_change)
+    register_optimizer_step_post_hook(_note_step)
 
 
 @dataclass(frozen=True)
 class _Instance:
-    stamp: list[int]
+    stamp: list[float]
     forward: Callable[..., Any]
-
-
-def _stamp(weights: Sequence[torch.Tensor]) -> list[int]:
-    versions = [0 if weight.is_inference() else weight._version for weight in weights]
-    return [_unseen_changes, *versions, *[weight.data_ptr() for weight in weights]]
 
 
 class KernelOp:
@@ -63,7 +70,8 @@ class KernelOp:
         self.weight_names = list(weights)
         self.weight_layouts = [Layout.of(weight) for weight in weights.values()]
         self.timed_layouts = [Layout.of(tensor) for tensor in inputs.args]
-        self.hits = self.misses = 0
+        self._statistics = self._running_statistics()
+        self.hits = self.misses = self.passed_over = 0
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._plans: dict[tuple[Any, ...], list[tuple[int, ...]] | None] = {}
 
@@ -140,11 +148,32 @@ class KernelOp:
             ]
             return [output.stride() for output in self._reference(fakes[: len(weights)], fakes[len(weights) :])]
 
+    def _running_statistics(self) -> list[int]:
+        """Which weights are a batch norm's running statistics, which it updates without a change of version."""
+        if "batch_norm" not in self.kernel.task.source:
+            return []
+        nodes = list(trace_task(self.loaded).graph.graph.nodes)
+        norms = [node for node in nodes if op_name(node) == "batch_norm"]
+        running = {argument(norm, name) for norm in norms for name in ("running_mean", "running_var")}
+        return [index for index, node in enumerate(nodes[: len(self.weight_names)]) if node in running]
+
+    def _stamp(self, weights: list[torch.Tensor], owners: list[torch.Tensor]) -> list[float]:
+        """Numbers that change when the weights do. Reading a GPU's statistics would wait for it, so they are left."""
+        if not weights:
+            return []
+        stamp: list[float] = [
+            _unseen_changes,
+            *(float(weights[at].sum()) for at in self._statistics if weights[at].is_cpu),
+        ]
+        for weight, owner in zip(weights, owners, strict=True):
+            stamp += 0 if weight.is_inference() else weight._version, weight.data_ptr(), _steps.get(owner.data_ptr(), 0)
+        return stamp
+
     def _instance(self, weights: list[torch.Tensor], device: torch.device) -> Callable[..., Any]:
         """One `ModelNew` for each set of weights, since it may have packed or folded them."""
         owners = [weight if weight._base is None else weight._base for weight in weights]
         identity = (device.index or 0, *map(id, owners))
-        stamp = _stamp(weights)
+        stamp = self._stamp(weights, owners)
         known = self._instances.get(identity)
         if known is not None and known.stamp == stamp:
             return known.forward

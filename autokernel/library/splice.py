@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
+from functools import partial
+from math import log
 
 import torch
 from torch import fx
@@ -14,19 +16,32 @@ from autokernel.graphs.region import Region
 from autokernel.graphs.task_file import Layout
 from autokernel.library.op import KernelOp
 
+aten = torch.ops.aten
+
 
 def match(graph: fx.Graph, weights: Collection[fx.Node], ops: Sequence[KernelOp]) -> list[tuple[Region, KernelOp]]:
-    """Pair each region with the kernel that was verified for it, preferring the one timed at its very sizes."""
+    """Pair each region with a kernel that was verified for it: the one that was timed at the nearest sizes."""
     pairs = []
     for region in cut(graph, weights):
         layouts = [Layout.of(value(node)) for node in (*region.weights, *region.inputs)]
-        able = [op for op in ops if op.key == region.key and op.covers(layouts)]
-        timed = [op for op in able if op.timed_layouts == layouts[len(region.weights) :]]
-        pairs += [(region, op) for op in (timed or able)[:1]]
+        inputs = layouts[len(region.weights) :]
+        alike = sorted((op for op in ops if op.key == region.key), key=partial(_distance, inputs))
+        if chosen := next((op for op in alike if op.covers(layouts)), None):
+            pairs.append((region, chosen))
+        elif alike:
+            alike[0].passed_over += 1
+            for op in alike:  # or this graph, which lacks the kernel, would go on to serve the verified sizes too
+                _guard_sizes(region, op)
     return pairs
 
 
-def splice(module: fx.GraphModule, pairs: Sequence[tuple[Region, KernelOp]]) -> None:
+def _distance(inputs: Sequence[Layout], op: KernelOp) -> float:
+    pairs = zip(inputs, op.timed_layouts, strict=True)
+    return sum(abs(log(a / b)) for here, timed in pairs for a, b in zip(here.shape, timed.shape, strict=True))
+
+
+def splice(module: fx.GraphModule, pairs: Sequence[tuple[Region, KernelOp]], decomposed: bool = False) -> None:
+    """Put each kernel in its region's place. A graph is `decomposed` if Inductor will not trace it again."""
     graph = module.graph
     replaced: dict[fx.Node, fx.Node] = {}
     for region, op in pairs:
@@ -34,6 +49,8 @@ def splice(module: fx.GraphModule, pairs: Sequence[tuple[Region, KernelOp]]) -> 
         region.guard_reshapes()
         inputs = [replaced.get(node, node) for node in region.inputs]
         with graph.inserting_before(region.nodes[-1]):
+            if not decomposed:
+                inputs = [_keeping_layout(graph, node) for node in inputs]
             call = graph.call_function(op.overload, (list(region.weights), inputs))
             for index, output in enumerate(region.outputs):
                 replaced[output] = graph.call_function(operator.getitem, (call, index))
@@ -46,6 +63,19 @@ def splice(module: fx.GraphModule, pairs: Sequence[tuple[Region, KernelOp]]) -> 
     module.recompile()
 
 
+def _keeping_layout(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """Hold a dense tensor to the strides that were matched. It is copied only if a decomposition changes them."""
+    layout = Layout.of(value(node))
+    order = sorted(range(len(layout.shape)), key=lambda dim: -layout.strides[dim])
+    walked = Layout(tuple(layout.shape[dim] for dim in order), tuple(layout.strides[dim] for dim in order))
+    if node.op == "placeholder" or not walked.contiguous:
+        return node
+    if layout.contiguous:
+        return graph.call_function(aten.contiguous.default, (node,))
+    dense = graph.call_function(aten.contiguous.default, (graph.call_function(aten.permute.default, (node, order)),))
+    return graph.call_function(aten.permute.default, (dense, [order.index(dim) for dim in range(len(order))]))
+
+
 def _guard_sizes(region: Region, op: KernelOp) -> None:
     """Comparing a symbolic size makes Dynamo compile again, without the kernel, when a call leaves the span."""
     for index, node in enumerate(region.inputs):
@@ -53,7 +83,8 @@ def _guard_sizes(region: Region, op: KernelOp) -> None:
             if isinstance(size, torch.SymInt):
                 timed = op.timed_layouts[index].shape[dim]
                 _, least, greatest = op.spans.get((index, dim), ("", timed, timed))
-                bool(least <= size) and bool(size <= greatest)
+                if not (least <= size and size <= greatest):
+                    return
 
 
 def _restore_order(graph: fx.Graph) -> None:

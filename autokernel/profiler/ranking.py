@@ -15,9 +15,10 @@ from autokernel.errors import MachineError, ModelError, TaskError
 from autokernel.graphs.capture import Captured, capture
 from autokernel.graphs.workload import Workload
 from autokernel.hardware.bound import task_bound
+from autokernel.hardware.peaks import peaks
 from autokernel.harness.core import Harness
 from autokernel.harness.gate import time_eager
-from autokernel.records import Baseline, Bound, Precision, Profile, RankedRegion, Stage, Target
+from autokernel.records import Baseline, Bound, Precision, Profile, RankedRegion, Stage, Target, Task
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +41,13 @@ def profile(
     """
     deadline = time.monotonic() + seconds
     on_stage(Stage(name="Capturing", detail=workload.name))
-    regions = [_saved(region, folder) for region in capture(workload)]
+    mode = torch._inductor.list_mode_options(harness.settings.compile_mode or "default")
+    captured = capture(workload, mode | harness.settings.inductor_options)
+    regions = [Captured(saved(region.task, folder), region.calls) for region in captured]
     _require_some(regions, workload)
     bounds = {region.task.name: task_bound(region.task, target, precision) for region in regions}
     if not target.present:
-        return Profile(model=workload.name, target=target, regions=_rank_by_bound(regions, bounds))
+        return Profile(model=workload.name, target=target, regions=_rank_by_bound(regions, bounds), peaks=peaks(target))
 
     eager_ms = time_eager(workload, harness) or _time_here(workload, target)
     baselines = _time_regions(regions, harness, deadline, on_stage)
@@ -64,6 +67,7 @@ def profile(
         target=target,
         regions=tuple(sorted(rows, key=lambda row: -row.recoverable_ms)),
         eager_ms=eager_ms,
+        peaks=peaks(target),
         amdahl_limit=total_ms / left_ms if left_ms > 0 else None,
     )
 
@@ -76,14 +80,14 @@ def _require_some(regions: list[Captured], workload: Workload) -> None:
         )
 
 
-def _saved(region: Captured, folder: Path) -> Captured:
-    path = folder / f"{region.task.name}.py"
+def saved(task: Task, folder: Path) -> Task:
+    path = folder / f"{task.name}.py"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(region.task.source, encoding="utf-8")
+        path.write_text(task.source, encoding="utf-8")
     except OSError as failure:
         raise MachineError(f"Cannot write {path}: {failure.strerror}.", "Free space, or pass --runs-dir.") from None
-    return Captured(region.task.model_copy(update={"path": path.resolve()}), region.calls)
+    return task.model_copy(update={"path": path.resolve()})
 
 
 def _row(region: Captured, bound: Bound, share: float, gap_ms: float, baseline: Baseline | None) -> RankedRegion:
@@ -98,6 +102,7 @@ def _row(region: Captured, bound: Bound, share: float, gap_ms: float, baseline: 
         recoverable_ms=region.calls * gap_ms,
         task=region.task.path,
         baseline=baseline,
+        bound=bound,
     )
 
 

@@ -1,28 +1,157 @@
-"""Writes a run as one self-contained HTML page."""
+"""Writes a run as one self-contained HTML page. Imports no torch, and runs none of the run's code."""
 
 from __future__ import annotations
 
-from collections import Counter
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from pydantic import ValidationError
 
-from autokernel.errors import MachineError
-from autokernel.records import Profile, Result
-from autokernel.report.figures import figure
+from autokernel.agents.archive import cell
+from autokernel.bench_records import BenchResult, Ending
+from autokernel.errors import InputError, MachineError
+from autokernel.records import Profile, Record, Result
+from autokernel.report import gains
+from autokernel.report.figures import figure, visible
+from autokernel.report.history import History, gather, public_name
 from autokernel.store import Run
+from autokernel.store.files import read_record
+
+REPORT = "report.html"
+MOST_SOURCES = 300
+Stored = TypeVar("Stored", bound=Record)
+
+
+def report(run: Run, out: Path | None = None) -> Path:
+    """Write the report of any run as it stands: finished, stopped or still going."""
+    path = (out or (run.folder.with_suffix(".html") if run.elsewhere else run.folder / REPORT)).absolute()
+    if path.is_dir():
+        path /= REPORT
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} is not the name of a web page.", "Give --out a name that ends in .html.")
+    info = run.info()
+    if info.command == "bench":
+        page = _bench_page(run, _stored_result(run, BenchResult))
+    elif info.command in ("train", "reward"):
+        summary = (info.result or {}).get("summary") or "Replies were judged for a trainer's rewards."
+        page = _model_page(run, None, None, str(summary))
+    else:
+        page = _model_page(run, read_record(run.folder / "profile.json", Profile), _stored_result(run, Result))
+    _save(page, path, InputError if out else MachineError)
+    return path
 
 
 def write_report(run: Run, profile: Profile | None, result: Result) -> None:
-    templates = Environment(loader=PackageLoader("autokernel.report", ""), autoescape=True, undefined=StrictUndefined)
-    templates.filters["figure"] = figure
-    page = templates.get_template("run.html").render(
-        info=run.info(),
-        profile=profile,
-        result=result,
-        sources={winner.task.name: winner.candidate.source for winner in run.winners()},
-        statuses=Counter(attempt.latest.status.value for attempt in run.attempts() if attempt.latest),
-    )
+    _save(_model_page(run, profile, result), result.report, MachineError)
+
+
+def write_bench_report(run: Run, result: BenchResult) -> None:
+    _save(_bench_page(run, result), result.report or run.folder / REPORT, MachineError)
+
+
+def _stored_result(run: Run, kind: type[Stored]) -> Stored | None:
+    stored = run.info().result
     try:
-        result.report.write_text(page, encoding="utf-8")
+        return None if stored is None else kind.model_validate(stored)
+    except ValidationError:
+        raise InputError(f"This release cannot read the result of run {run.id}.", "Upgrade autokernel.") from None
+
+
+def _model_page(run: Run, profile: Profile | None, result: Result | None, summary: str = "") -> str:
+    from autokernel.report import plots  # matplotlib is slow to import, and most commands draw nothing
+
+    history = gather(run)
+    rows = gains.region_rows(profile, result) if profile else []
+    won = {winner.task.name for winner in run.winners()} | {row.region.name for row in rows if row.served}
+    rank = {row.region.name: row.number for row in rows}
+    stored = sorted(history.tasks.values(), key=lambda each: rank.get(each.task.name, 0))
+    major = [row for row in rows if not row.minor] or rows
+    times = [(row.region.bound_ms, row.region.time_ms or 0, row.speedup) for row in major]
+    roofline = plots.roofline(major, profile.peaks) if profile and profile.peaks else None
+    return _render(
+        "model.html",
+        run,
+        history,
+        profile,
+        result=result,
+        summary=summary,
+        rows=rows,
+        major=major,
+        winners=[run.attempt(each.best_id) for each in stored if each.best_id and each.task.name in won],
+        roofline=roofline,
+        distances=plots.distances([each for each in times if each[0] and each[1]]),
+    )
+
+
+def _bench_page(run: Run, result: BenchResult | None) -> str:
+    from autokernel.report import plots
+
+    tasks = result.tasks if result else ()
+    right = [task for task in tasks if task.sample == 0 and task.ending in (Ending.KERNEL, Ending.NO_KERNEL)]
+    times = [
+        (task.bound_ms, task.time_ms * speedup, speedup)
+        for task in right
+        if task.bound_ms and task.time_ms and (speedup := task.speedup.headline)
+    ]
+    over_eager = [task.speedup.eager for task in right if task.speedup.eager]
+    over_compile = [task.speedup.compile for task in right if task.speedup.compile]
+    solved = sorted((task for task in tasks if task.ending is Ending.KERNEL), key=lambda task: task.sample)
+    return _render(
+        "bench.html",
+        run,
+        gather(run),
+        None,
+        result=result,
+        winners=[(task, run.attempt(task.attempt_id)) for task in solved[:MOST_SOURCES] if task.attempt_id],
+        unshown=max(0, len(solved) - MOST_SOURCES),
+        fast_p=plots.fast_p(over_eager, over_compile, result.problems) if result else None,
+        distances=plots.distances(times),
+    )
+
+
+def _render(template: str, run: Run, history: History, profile: Profile | None, **values: object) -> str:
+    from autokernel.report import plots
+
+    templates = Environment(
+        loader=PackageLoader("autokernel.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else visible(value),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"figure": figure, "public_name": public_name, "cell": cell, "first_line": _first_line}
+    spend, steps, made = run.spend(), list(history.steps.values()), gains.progress(history, profile)
+    return templates.get_template(template).render(
+        info=run.current(),
+        spend=spend,
+        history=history,
+        profile=profile,
+        by_candidate=plots.candidates(steps),
+        by_attempt=plots.progress(made, [step.number for step in steps], len(steps), "candidates"),
+        by_cost=plots.progress(made, [step.cost for step in steps], spend.cost, "US dollars"),
+        **values,
+    )
+
+
+def _first_line(text: str | None, width: int = 160) -> str:
+    line = (text or "").strip().partition("\n")[0]
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def _save(page: str, path: Path, error: type[InputError | MachineError]) -> None:
+    """Replaces the file whole or not at all."""
+    part = path.with_name(f".{os.getpid()}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        part.write_text(page, encoding="utf-8")
+        part.replace(path)
     except OSError as failure:
-        raise MachineError(f"Cannot write {result.report}: {failure.strerror}.", "Free some space.") from None
+        with suppress(OSError):
+            part.unlink()
+        fix = "Free some space, or name another place: `autokernel report RUN --out FILE`."
+        raise error(f"Cannot write {path}: {failure.strerror}.", fix) from None

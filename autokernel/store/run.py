@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import sqlalchemy as sa
 from pydantic import JsonValue
@@ -39,6 +39,12 @@ class Run:
         self._locked = False
         self._spool = Spool(folder)
         self._task_ids = sa.select(tasks.c.id).where(tasks.c.run_id == run_id)
+        self._seconds = sa.select(runs.c.seconds).where(runs.c.id == run_id)
+
+    @property
+    def elsewhere(self) -> bool:
+        """Whether it is a run in a team's database whose folder is not here."""
+        return not (self.database.sqlite or self.folder.is_dir())
 
     def info(self) -> RunInfo:
         return run_info(self._rows(runs.select().where(runs.c.id == self.id))[0])
@@ -60,12 +66,15 @@ class Run:
         if self._locked:
             yield
             return
+        if self.elsewhere:
+            raise InputError(
+                f"Run {self.id} has no folder in {self.folder.parent}.",
+                "Pass the --runs-dir that it was made with, or copy its folder from that machine.",
+            )
         self.folder.mkdir(parents=True, exist_ok=True)
-        with open(self.folder / ".lock", "a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Run {self.id} is still running.", "Wait for it, or stop it first.") from None
+        with open(self.folder / ".lock", "a") as file, self.database.try_lock(self.id) as free:
+            if not (free and _try_lock(file)):
+                raise InputError(f"Run {self.id} is still running.", "Wait for it, or stop it first.")
             self._locked = True
             try:
                 yield
@@ -73,11 +82,14 @@ class Run:
                 self._locked = False
 
     def in_use(self) -> bool:
-        try:
-            with self.exclusive():
-                return False
-        except InputError:
-            return True
+        """Whether another process works on it, on any machine."""
+        if self._locked:
+            return False
+        with self.database.try_lock(self.id) as free:
+            if not (free and (self.folder / ".lock").exists()):
+                return not free
+            with open(self.folder / ".lock") as file:
+                return not _try_lock(file)
 
     def current(self) -> RunInfo:
         """As `info`, but a run that was killed while it ran shows as interrupted."""
@@ -103,7 +115,7 @@ class Run:
         )
         with self.database.begin() as connection:
             totals = connection.execute(calls).one()
-            seconds = connection.execute(sa.select(runs.c.seconds).where(runs.c.id == self.id)).scalar_one()
+            seconds = connection.execute(self._seconds).scalar_one()
             attempts = totals.llm_attempts + connection.execute(others).scalar_one()
         return Spend(attempts=attempts, seconds=seconds, **totals._asdict())
 
@@ -117,7 +129,8 @@ class Run:
         return _task(self._rows(tasks.select().filter_by(**key))[0])
 
     def tasks(self) -> list[StoredTask]:
-        return [_task(row) for row in self._rows(tasks.select().where(tasks.c.run_id == self.id).order_by(tasks.c.id))]
+        own = tasks.select().where(tasks.c.id.in_(self._task_ids))
+        return [_task(row) for row in self._rows(own.order_by(tasks.c.id))]
 
     def set_best(self, task_id: int, attempt_id: int) -> None:
         self._update(tasks, task_id, best_id=attempt_id)
@@ -270,6 +283,14 @@ class Run:
 def run_info(row: sa.Row) -> RunInfo:
     created = row.created if row.created.tzinfo else row.created.replace(tzinfo=UTC)  # SQLite keeps no zone
     return RunInfo(**{**row._asdict(), "created": created})
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _task(row: sa.Row) -> StoredTask:

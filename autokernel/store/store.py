@@ -15,7 +15,7 @@ from pydantic import JsonValue
 from autokernel.errors import InputError, MachineError
 from autokernel.records import Target
 from autokernel.store import tables
-from autokernel.store.database import Database
+from autokernel.store.database import Database, read_url
 from autokernel.store.rows import RunInfo, RunState
 from autokernel.store.run import Run, run_info
 
@@ -70,29 +70,39 @@ class Store:
             ]
 
     def run(self, name: str | None = None) -> Run:
-        """Reopen a run by its id, its folder or a part of the id that no other has. None is the newest."""
-        runs = self.runs()
-        found = runs[:1] if name is None else [run for run in runs if (Path(name).name or name) in run.id]
+        """Reopen a run by its id, its folder or a part of the id that no other has. None is the newest.
+
+        In a team's database, the newest is the newest whose folder is here.
+        """
+        runs = [Run(self.database, info.id, self.runs_dir / info.id, info.target) for info in self.runs()]
+        if name is None:
+            found = [run for run in runs if not run.elsewhere][:1]
+        else:
+            found = [run for run in runs if (Path(name).name or name) in run.id]
         if len(found) != 1:
             what = "There is no run" if not found else f"There are {len(found)} runs"
             named = "" if name is None else f" that {name!r} could mean"
             raise InputError(
-                f"{what} in {self.runs_dir}{named}.", "`autokernel runs` lists the runs; check --runs-dir."
+                f"{what} in {self.runs_dir}{named}.", "`autokernel runs` lists the runs; check --runs-dir and --db."
             )
-        return Run(self.database, found[0].id, self.runs_dir / found[0].id, found[0].target)
+        return found[0]
 
 
-def open_store(runs_dir: Path | str) -> Store:
-    """Open the database in `runs_dir`, making or migrating it where needed."""
+def open_store(runs_dir: Path | str, db: str | None = None) -> Store:
+    """Open the database at the URL `db`, or else the one in `runs_dir`, making or migrating it where needed."""
     folder = Path(runs_dir).resolve()
-    database = Database(sa.URL.create("sqlite", database=str(folder / DATABASE_FILE)))
+    url = read_url(db) if db else sa.URL.create("sqlite", database=str(folder / DATABASE_FILE))
+    database = Database(url)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / ".lock", "w") as lock:
+        locked = Path(url.database or "").parent if database.sqlite else folder
+        with open(locked / ".lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not wait when two processes switch a new file to WAL
             database.migrate()
     except OSError as error:
+        where = Path(error.filename).parent if str(error.filename).endswith(".lock") else folder
         raise InputError(
-            f"Cannot keep runs in {folder}: {error.strerror}.", "Pass a folder that can be written as --runs-dir."
+            f"Cannot keep runs in {where}: {error.strerror}.",
+            "Give --runs-dir, and an SQLite --db, a folder that can be written.",
         ) from error
     return Store(database, folder)

@@ -2,7 +2,9 @@
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+from autokernel.store.postgres import AnyText
+
+REVISION = "0002"
 
 metadata = sa.MetaData()
 
@@ -10,11 +12,11 @@ runs = sa.Table(
     "runs",
     metadata,
     sa.Column("id", sa.String(64), primary_key=True),
-    sa.Column("command", sa.Text, nullable=False),
-    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("command", AnyText, nullable=False),
+    sa.Column("name", AnyText, nullable=False),
     sa.Column("state", sa.String(16), nullable=False),
     sa.Column("created", sa.DateTime(timezone=True), nullable=False),
-    sa.Column("hardware", sa.Text, nullable=False),
+    sa.Column("hardware", AnyText, nullable=False),
     sa.Column("target", sa.JSON, nullable=False),
     sa.Column("settings", sa.JSON, nullable=False),
     sa.Column("result", sa.JSON(none_as_null=True)),
@@ -26,14 +28,15 @@ tasks = sa.Table(
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("run_id", sa.String(64), sa.ForeignKey("runs.id"), nullable=False),
-    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("name", AnyText, nullable=False),
     sa.Column("digest", sa.String(64), nullable=False),
     sa.Column("signature", sa.String(64), nullable=False, index=True),  # equal where only sizes differ
-    sa.Column("source", sa.Text, nullable=False),
-    sa.Column("path", sa.Text),
+    sa.Column("source", AnyText, nullable=False),
+    sa.Column("path", AnyText),
     sa.Column("best_id", sa.Integer),  # no foreign key: it would make a cycle
-    sa.Column("not_lowered", sa.Text),
-    sa.Column("ended", sa.Text),
+    sa.Column("not_lowered", AnyText),
+    sa.Column("ended", AnyText),
+    sa.Column("seconds", sa.Double, nullable=False, server_default="0"),  # counted only in a suite's run
     sa.UniqueConstraint("run_id", "name", "digest", name="uq_tasks"),
 )
 
@@ -43,7 +46,7 @@ exchanges = sa.Table(
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("task_id", sa.Integer, sa.ForeignKey("tasks.id"), nullable=False, index=True),
     sa.Column("created", sa.DateTime(timezone=True), nullable=False),
-    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("model", AnyText, nullable=False),
     sa.Column("role", sa.String(16), nullable=False),
     sa.Column("strategy", sa.String(32), nullable=False),
     sa.Column("parent_id", sa.Integer),  # a candidate; no foreign key, as above
@@ -58,10 +61,10 @@ exchanges = sa.Table(
     sa.Column("seconds", sa.Double, nullable=False),
     sa.Column("settled", sa.Boolean, nullable=False),
     sa.Column("gain", sa.Double, nullable=False),
-    sa.Column("detail", sa.Text, nullable=False),
-    sa.Column("system", sa.Text, nullable=False),
-    sa.Column("prompt", sa.Text, nullable=False),
-    sa.Column("text", sa.Text, nullable=False),
+    sa.Column("detail", AnyText, nullable=False),
+    sa.Column("system", AnyText, nullable=False),
+    sa.Column("prompt", AnyText, nullable=False),
+    sa.Column("text", AnyText, nullable=False),
 )
 
 candidates = sa.Table(
@@ -73,11 +76,11 @@ candidates = sa.Table(
     sa.Column("parent_id", sa.Integer, sa.ForeignKey("candidates.id")),
     sa.Column("exchange_id", sa.Integer, sa.ForeignKey("exchanges.id")),
     sa.Column("digest", sa.String(64), nullable=False),
-    sa.Column("proposer", sa.Text, nullable=False),
-    sa.Column("origin", sa.Text, nullable=False),
+    sa.Column("proposer", AnyText, nullable=False),
+    sa.Column("origin", AnyText, nullable=False),
     sa.Column("backend", sa.String(16), nullable=False),
-    sa.Column("note", sa.Text, nullable=False),
-    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("note", AnyText, nullable=False),
+    sa.Column("source", AnyText, nullable=False),
     sa.UniqueConstraint("task_id", "digest", name="uq_candidates"),
 )
 

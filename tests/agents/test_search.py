@@ -147,9 +147,12 @@ def test_junk_is_recorded_and_the_run_goes_on(run):
 
 
 def test_a_task_that_cannot_fit_the_context_window_says_so(run):
+    events = []
     with LlmServer([reply(2)]) as server:
-        go(run, [job()], StandIn(), llm=(server.spec("openai"),), context_tokens=512)
+        options = {"llm": (server.spec("openai"),), "context_tokens": 512}
+        go(run, [job("relu"), job("sin")], StandIn(), on_event=events.append, **options)
     assert not server.requests and "--context-tokens" in run.tasks()[0].ended
+    assert events[-1].reason == f"{run.tasks()[0].ended} (2 tasks)"
 
 
 def test_every_role_and_strategy_takes_part_and_each_can_be_switched_off(store):

@@ -160,7 +160,7 @@ def test_an_example_is_complete_and_tunable(kernel, backend):
 def test_a_task_without_an_offer_still_gets_the_nearest_example():
     task = with_forward(ODD["matmul"], "F.linear(x, self.w).tanh()").task("float32")
     assert "def matmul(" in starters.examples(task, Backend.CUDA)[0]
-    assert starters.examples(task, Backend.CPP) == []
+    assert "class Matmul" in starters.examples(task, Backend.CPP)[0]
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def test_calls_that_the_kernel_cannot_serve_are_refused():
         lambda: new(x[None], extra),
         lambda: new(x[:0], extra),
         lambda: new(x, {"bias": extra["bias"][:1]}),
-        lambda: new(x, extra, 3.0),
+        lambda: new(x, extra, torch.tensor(3.0)),
         lambda: new(x, extra, mask=x),
         lambda: type(new)(48, dim=0),
         lambda: new.train()(x, extra),
@@ -119,6 +119,24 @@ def test_other_layouts_give_right_values_or_are_refused():
 def test_sizes_that_follow_from_others(body):
     task = make_task(body, {"x": "randn(a, b, c)"}, top="a, b, c = 3, 6, 16")
     check(task, Backend.CPP, resize(task, {"a": 1, "b": 10, "c": 38}))
+
+
+@pytest.mark.parametrize("backend", Backend)
+def test_float_argument_is_read_at_run_time(backend):
+    task = make_task("F.celu(x * s, s) + x / (s + 1) - x.clamp(max=s / x.shape[0])", {"x": "randn(3, 5)", "s": "3.14"})
+    source = propose(task, backend).source
+    with running(backend):
+        for scale in (3.14, 0.25, 1.0):
+            assert_matches(*build(task, source), [torch.randn(3, 5), scale])
+
+
+@pytest.mark.parametrize("body", ["x.exp() if s > 1 else -x", "x * math.sqrt(s)", "x[: math.floor(s)] * 2"])
+def test_float_argument_that_decides_the_trace_is_fixed(body):
+    task = make_task(body, {"x": "randn(4, 5)", "s": "3.14"})
+    model, new = build(task, propose(task).source)
+    assert_matches(model, new, [torch.randn(4, 5), 3.14])
+    with pytest.raises(ValueError, match="written for other"):
+        new(torch.randn(4, 5), 0.5)
 
 
 @pytest.mark.parametrize("backend", Backend)

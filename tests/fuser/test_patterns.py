@@ -97,6 +97,8 @@ PATTERNS = {
         "pass",
         1,
     ),
+    "softmax_backward": ("torch._softmax_backward_data(x, y.softmax(-1), -1, x.dtype)", Y, "pass", 1),
+    "log_softmax_backward": ("torch._log_softmax_backward_data(x, y.log_softmax(-1), -1, x.dtype)", Y, "pass", 1),
     "kl_div": ("F.kl_div(x.log_softmax(-1), y.softmax(-1), reduction='batchmean')", Y, "pass", 2),
     "distances": ("F.cosine_similarity(x, y, -1), F.triplet_margin_loss(x, y, -x, reduction='none')", Y, "pass", 1),
     "linear_gelu": ("F.gelu(self.l(x), approximate='tanh')", X, "self.l = nn.Linear(40, 24)", 1),
@@ -110,7 +112,7 @@ PATTERNS = {
         "F.max_pool2d(self.c(x).mul(2).relu(), 1).mean((2, 3))",
         IMAGE,
         "self.c = nn.Conv2d(12, 5, 3, 2, 1)",
-        2,
+        1,
     ),
     "reduced_twice_then_spread": (
         "v = F.layer_norm(x.logsumexp(1, keepdim=True), (40,), eps=0.1) + y[:, :1]\nreturn torch.cat((v, v), 1)",
@@ -156,14 +158,14 @@ def test_pattern_compiles_for_a_gpu(name, backend):
 
 LONG = {
     "whole_mean": ("(x - 1).square().mean()", "randn(n)"),
-    "few_long_rows": ("x.softmax(-1)", "randn(2, n)"),
     "columns": ("x.sum(0), x.amax(0)", "randn(n // 8, 8) + 1"),
+    "few_long_rows": ("x.softmax(-1)", "randn(2, n)"),
     "whole_norm": ("x / x.norm()", "randn(n // 50, 50).T"),
 }
 
 
 @pytest.mark.parametrize("backend", Backend)
-@pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.slow if k else ()) for k, x in enumerate(LONG)])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.slow if k > 1 else ()) for k, x in enumerate(LONG)])
 def test_long_reduction_over_few_rows_is_split(name, backend):
     task = make_task(LONG[name][0], {"x": LONG[name][1]}, sizes={"n": [100_003, 50, 200_000]})
     candidate = check(task, backend, {"n": 50}, {"n": 65536}, tolerance=4e-6)

@@ -1,4 +1,4 @@
-"""Seeded random programs of views, broadcasts, pointwise ops and reductions, on random layouts."""
+"""Seeded random programs of views, broadcasts, pointwise ops, reductions, scans and windows, on random layouts."""
 
 import random
 
@@ -25,6 +25,15 @@ REDUCTIONS = [
     "{a}.var({d}, correction=0, keepdim=True)",
     "F.layer_norm({a}, {a}.shape[-1:], eps=0.1)",
     "{a} + {a}.mean()",
+]
+WINDOWS = [
+    "{a}.cumsum({d})",
+    "{a}.flip({d}).cumsum({d})",
+    "{a}.tanh().cumprod({d})",
+    "F.max_pool2d({a}.contiguous(), 3, 2, 1)",
+    "F.max_pool1d({a}, 2, 1, 1)",
+    "F.avg_pool2d({a}.contiguous(), 3, 1, 1, count_include_pad=False)",
+    "F.pad({a}, (1, 2), value=0.5)",
 ]
 VIEWS = [
     "{a}.transpose({d}, {e})",
@@ -71,7 +80,7 @@ def random_task(seed):
         names = list(scopes[0])
         a = names[-1] if chance.random() < 0.7 else chance.choice(names)
         d, e = (chance.randrange(scopes[0][a].ndim) for _ in range(2))
-        text = chance.choice(chance.choice([UNARY, BINARY, REDUCTIONS, VIEWS])).format(
+        text = chance.choice(chance.choice([UNARY, BINARY, REDUCTIONS, WINDOWS, VIEWS])).format(
             a=a, b=chance.choice(names), d=d, e=e
         )
         try:

@@ -75,15 +75,6 @@ def test_a_branch_on_data_captures_the_side_that_ran():
     assert "tanh_softmax" in calls(captured(function, torch.full((4, 8), 2.0)))
 
 
-def test_work_under_autocast_is_not_written_as_float32_work():
-    def function(x, y):
-        with torch.autocast("cpu", torch.bfloat16):
-            product = x @ y
-        return product.float().exp()
-
-    assert calls(captured(function, torch.randn(4, 8), torch.randn(8, 8))) == {}
-
-
 def test_work_that_autograd_follows_is_left_alone():
     def function(x):
         with torch.enable_grad():

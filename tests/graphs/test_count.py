@@ -188,6 +188,13 @@ def test_a_causal_mask_leaves_one_triangle(attention):
     assert products(fused(attention, meta(2, 3, 32, 16))) == 2 * 3 * (32 * 33 // 2) * 4 * 16
 
 
+def test_attention_backward_is_five_products():
+    def backward(q, logsumexp):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(q, q, q, q, q, logsumexp, 0.0, True)
+
+    assert products(fused(backward, meta(2, 3, 32, 16), meta(2, 3, 32))) == 2 * 3 * (32 * 33 // 2) * 5 * 2 * 16
+
+
 def test_a_mask_that_is_an_input_saves_nothing():
     def attention(q, mask):
         return (q @ q.mT).masked_fill(mask, -math.inf).softmax(-1) @ q

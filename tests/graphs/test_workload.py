@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from autokernel.errors import InputError, ModelError, TaskError
+from autokernel.graphs import shapes
 from autokernel.graphs.load import load_task
-from autokernel.graphs.workload import load_workload, parse_inputs
+from autokernel.graphs.workload import load_workload
 from autokernel.records import ModelFile, Task
 
 BLOCK = """\
@@ -90,10 +91,23 @@ def test_a_bad_model_file_names_the_cause_and_the_fix(source, flags, said, tmp_p
 
 
 def test_input_shapes_have_names_and_dtypes():
-    inputs = parse_inputs("8,128; ids=(1, 16):int64;mask=1,16:bool")
+    inputs = shapes.draw(shapes.parse("8,128; ids=(1, 16):int64;mask=1,16:bool"))
     found = [(tuple(tensor.shape), tensor.dtype) for tensor in inputs.tensors()]
     assert found == [((8, 128), torch.float32), ((1, 16), torch.int64), ((1, 16), torch.bool)]
     assert list(inputs.kwargs) == ["ids", "mask"]
+
+
+def test_a_range_is_two_workloads_whose_ids_are_like_the_files_own(tmp_path):
+    source = "import torch\nget_model = lambda: torch.nn.Embedding(9, 4)\nget_inputs = lambda: [torch.tensor([[7, 8]])]"
+    workload = load(tmp_path, source, input_shape="1,2..64", more_shapes=("3,5", "1,64"))
+    ids = [inputs.args[0] for inputs in workload.calls]
+    assert [tuple(each.shape) for each in ids] == [(1, 64), (1, 2), (3, 5)]
+    assert set(ids[0].flatten().tolist()) == {7, 8}
+
+
+def test_too_many_shapes_are_refused_before_the_model_is_loaded(tmp_path):
+    with pytest.raises(InputError, match="at most 16"):
+        load(tmp_path, "1 / 0", more_shapes=tuple(map(str, range(1, 18))))
 
 
 @pytest.mark.parametrize(
@@ -101,7 +115,7 @@ def test_input_shapes_have_names_and_dtypes():
 )
 def test_a_bad_input_shape_is_refused(text):
     with pytest.raises(InputError):
-        parse_inputs(text)
+        shapes.parse(text)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import threading
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from autokernel.graphs.workload import Workload
 from autokernel.hardware.targets import resolve_target
 from autokernel.harness import gate, shipping
 from autokernel.harness.core import Harness
+from autokernel.harness.race import Race, Result
 from autokernel.records import Backend, Candidate, Evidence, Profile, RankedRegion, Speedup, Status, Verdict, Winner
 
 CPU = resolve_target("cpu")
@@ -57,8 +60,8 @@ def confirm():
 
     with Harness(CPU) as harness, pytest.MonkeyPatch.context() as patch:
         patch.setattr(gate, "ROUNDS", 10)
-        yield lambda *kinds, seconds=600: gate.confirm(
-            workload, [*map(winner, kinds)], profile, harness, seconds, print
+        yield lambda *kinds, seconds=600, more=(): gate.confirm(
+            replace(workload, more_inputs=more), [*map(winner, kinds)], profile, harness, seconds, print
         )
 
 
@@ -82,6 +85,33 @@ def test_when_nothing_pays_no_speedup_is_claimed(confirm):
     found = confirm("slow")
     assert (found.kept, found.speedup, found.time_ms) == ((), Speedup(), None)
     assert "no clear win" in found.dropped["softmax"]
+
+
+@pytest.mark.slow
+def test_each_workload_is_measured(confirm):
+    found = confirm("right", more=(Arguments((torch.randn(300, 2048),), {"scale": 2.0}),))
+    assert [(each.label, each.intervals.win) for each in found.workloads] == [("256x2048", True), ("300x2048", True)]
+    assert found.compile_ms > max(each.compile_ms for each in found.workloads)
+
+
+@pytest.mark.parametrize(
+    ("few", "said"),
+    [
+        (0.5, None),
+        (1, None),
+        (4, "the whole model runs at 0.25x on inputs 2x8"),
+        (192, "the whole model, at 0.50x, is no clear win"),
+    ],
+)
+def test_no_workload_may_pay_for_another(few, said):
+    def race(theirs, ours):
+        return Race({"compile": Result(samples=[theirs] * 20), "ours": Result(samples=[ours] * 20)})
+
+    workload = Workload(
+        "model", Model(), Arguments.of(torch.ones(256, 8)), more_inputs=(Arguments.of(torch.ones(2, 8)),)
+    )
+    judge = SimpleNamespace(workload=workload, baselines=["compile"], fault=lambda *_: None)
+    assert gate._Gate.objection(judge, [race(100, 10), race(1, few)]) == said
 
 
 def test_a_spent_budget_confirms_nothing(confirm):

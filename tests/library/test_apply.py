@@ -117,3 +117,27 @@ def test_apply_imports_no_harness_database_or_sdk():
     code = "import sys, autokernel; autokernel.apply; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"autokernel.harness", "autokernel.store", "sqlalchemy", "openai", "anthropic"}
+
+
+class FirstKeys(nn.Module):
+    """Appends to an empty cache. Eager's `cat` is contiguous, and the `clone` that Inductor makes of it is not."""
+
+    def __init__(self, order):
+        super().__init__()
+        self.order = order
+
+    def forward(self, x):
+        keys = torch.cat([torch.tensor([]), x.transpose(1, 2)], dim=-2).permute(self.order)
+        return nn.functional.scaled_dot_product_attention(keys, keys, keys)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 2, 0, 3)])
+@torch.no_grad()
+def test_a_kernel_gets_its_verified_strides_where_inductor_would_choose_others(order, dynamic, tmp_path):
+    model, x = FirstKeys(order), torch.randn(2, 6, 3, 8)
+    expected, regions = model(x), [each for each in captured(model, x) if each.task.name == "attention"]
+    autokernel.apply(model, library_of(tmp_path, regions).path, dynamic=dynamic)
+    torch.testing.assert_close(model(x), expected)
+    counts = autokernel.hits(model)["attention"]
+    assert (counts.hits, counts.misses) == (1, 0)

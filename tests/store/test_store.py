@@ -1,12 +1,13 @@
-import sqlite3
+import math
+import random
 import subprocess
 import sys
 
 import pytest
 import sqlalchemy as sa
+from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy.dialects import postgresql
 
 from autokernel.errors import InputError, MachineError
 from autokernel.records import (
@@ -21,7 +22,8 @@ from autokernel.records import (
     Task,
     Verdict,
 )
-from autokernel.store import Call, Outcome, Reply, Role, RunState, Spend, open_store, tables
+from autokernel.store import Call, Outcome, Part, Reply, Role, RunState, Spend, Store, open_store, tables
+from autokernel.store.database import Database, read_url
 
 CPU = Target(name="cpu", hardware="Some CPU", arch="x86_64-avx2", device="cpu", cache_bytes=1 << 20)
 TASK = Task(name="relu", source="class Model: ...")
@@ -49,8 +51,8 @@ def add_best(run, task, verdict, signature="s"):
 
 
 @pytest.fixture
-def store(tmp_path):
-    with open_store(tmp_path / "100% runs?") as store:
+def store(tmp_path, db):
+    with open_store(tmp_path / "100% runs?", db) as store:
         yield store
 
 
@@ -66,16 +68,35 @@ def test_the_migrations_give_the_schema(store):
         assert compare_metadata(context, tables.metadata) == []
 
 
-def test_the_schema_compiles_for_postgresql():
-    for table in tables.metadata.sorted_tables:
-        assert table.name in str(sa.schema.CreateTable(table).compile(dialect=postgresql.dialect()))
+def test_a_database_of_the_first_revision_opens_whole(tmp_path, db):
+    database = Database(read_url(db or f"sqlite:///{tmp_path}/autokernel.db"))
+    with database.begin() as connection:
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option("script_location", "autokernel.store:migrations")
+        command.upgrade(settings, "0001")
+        old = Store(database, tmp_path)
+    run = old.create_run("optimize", "old", CPU, {})
+    with old, database.begin() as connection:
+        connection.execute(tables.tasks.insert().values(run_id=run.id, digest="d", signature="s", **TASK.model_dump()))
+    with open_store(tmp_path, db) as store:
+        assert [stored.task for stored in store.run().tasks()] == [TASK]
+        assert Part(store.run(), TASK.name, "d").spend().seconds == 0
 
 
-def test_a_run_is_reopened_with_its_settings_and_result(store, run):
+def test_any_text_and_number_comes_back_as_it_went_in(run):
+    task_id, draw = run.add_task(TASK, "s").id, random.Random(0)
+    for index in range(30):
+        text = "".join(draw.choices(["\0", "\uffff", "0", "1", "\\", "%", "'", "\n", "é", "🙂", "NaN"], k=8))
+        attempt = run.add_candidate(task_id, Candidate(source=text, proposer=text, backend=Backend.CPP), str(index))
+        attempt = run.add_verdict(attempt, Verdict(status=Status.INCORRECT, reason=text, time_ms=math.inf))
+        assert run.attempt(attempt.id) == attempt
+
+
+def test_a_run_is_reopened_with_its_settings_and_result(store, run, db):
     run.set_state(RunState.DONE, {"library": "out"})
     run.set_state(RunState.INTERRUPTED)
     newer = store.create_run("bench", "core", CPU, {})
-    with open_store(store.runs_dir) as again:
+    with open_store(store.runs_dir, db) as again:
         assert [info.id for info in again.runs()] == [newer.id, run.id]
         assert again.run().id == newer.id
         assert again.run(str(run.folder)).id == again.run(run.id[-6:]).id == run.id
@@ -143,20 +164,22 @@ def test_one_process_at_a_time_works_on_a_run(store, run):
     assert not run.in_use()
 
 
-def test_processes_share_a_new_database(tmp_path):
+def test_processes_share_a_new_database(tmp_path, db):
     script = f"""
 from tests.store.test_store import *
-run = open_store({str(tmp_path)!r}).create_run("optimize", "m", CPU, {{}})
+run = open_store(sys.argv[1], {db!r}).create_run("optimize", "m", CPU, {{}})
 task_id = run.add_task(TASK, "s").id
 for i in range(60):
     run.add_verdict(add(run, task_id, str(i)), measured(2))
 """
-    processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(2)]
+    folders = [tmp_path / name if db else tmp_path for name in "ab"]
+    processes = [subprocess.Popen([sys.executable, "-c", script, folder]) for folder in folders]
     assert [process.wait() for process in processes] == [0, 0]
-    with open_store(tmp_path) as store:
+    with open_store(tmp_path, db) as store:
         assert [store.run(info.id).spend().attempts for info in store.runs()] == [60, 60]
 
 
+@pytest.mark.parametrize("db", [None])
 def test_a_full_disk_is_named_and_loses_nothing(store, run):
     best = add_best(run, TASK, measured(2))
     with store.database.begin() as connection:
@@ -166,13 +189,43 @@ def test_a_full_disk_is_named_and_loses_nothing(store, run):
     assert list(run.attempts()) == [best]
 
 
-def test_unusable_folders_and_files_are_named(tmp_path, store):
+def test_unusable_folders_and_files_are_named(tmp_path):
     (tmp_path / "autokernel.db").write_text("not a database, " * 100)
     with pytest.raises(InputError, match="damaged"):
         open_store(tmp_path)
     with pytest.raises(InputError, match="Cannot keep runs"):
         open_store(tmp_path / "autokernel.db")
-    with sqlite3.connect(store.runs_dir / "autokernel.db") as connection:
-        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+
+
+def test_a_newer_release_s_database_is_refused(store, db):
+    with store.database.begin() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(InputError, match="newer release"):
-        open_store(store.runs_dir)
+        open_store(store.runs_dir, db)
+
+
+@pytest.mark.parametrize("table", ["tasks (id integer)", "alembic_version AS SELECT 'f3a1' AS version_num"])
+def test_another_program_s_database_is_left_alone(tmp_path, db, table):
+    url = db or f"sqlite:///{tmp_path}/theirs.db"
+    with Store(Database(read_url(url)), tmp_path) as theirs, theirs.database.begin() as connection:
+        connection.exec_driver_sql(f"CREATE TABLE {table}")
+    with pytest.raises(InputError, match="another program's tables"):
+        open_store(tmp_path, url)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "hunter2",
+        "mysql://me:hunter2@host/db",
+        "sqlite://",
+        "postgresql://me:hunter2@host:port/db",
+        "postgresql://me:x@hunter2@host/db",
+        "postgresql://me:x@127.0.0.1/hunter2@host/db",
+        "postgresql://me:x@127.0.0.1?hunter2@host/db",
+    ],
+)
+def test_a_bad_url_is_refused_and_not_repeated(tmp_path, url):
+    with pytest.raises(InputError, match="--db") as raised:
+        open_store(tmp_path, url)
+    assert "hunter2" not in str(raised.value)

@@ -20,8 +20,11 @@ _FORMS = "Use anthropic:MODEL, openai:MODEL, either with @http://HOST/v1 for a c
 _SHELL_WORDS = {"cd", "exec", "export", "for", "if", "set", "source", ".", "while"}
 
 
-def connect(settings: SearchSettings, budget: Budget) -> list[Llm]:
-    """The models that the settings name. Raises InputError for a bad value, a missing key or a missing price."""
+def connect(settings: SearchSettings, budget: Budget, *, to_call: bool = True) -> list[Llm]:
+    """The models that the settings name. Raises InputError for a bad value, a missing key or a missing price.
+
+    Models that are wanted for their prices alone, and not `to_call`, need no key.
+    """
     llms: list[Llm] = []
     for spec in dict.fromkeys(settings.llm):
         vendor, _, rest = spec.partition(":")
@@ -29,7 +32,7 @@ def connect(settings: SearchSettings, budget: Budget) -> list[Llm]:
         if vendor == "command":
             model, service, transport = _program(rest), None, Command(rest)
         elif vendor in ("anthropic", "openai"):
-            service = _service(vendor, rest)
+            service = _service(vendor, rest, to_call)
             model, transport = service.model, _transport(vendor, service)
         else:
             raise InputError(f"--llm {spec!r} names no known service.", _FORMS)
@@ -61,7 +64,7 @@ def _program(line: str) -> str:
     return Path(words[0]).name or "sh"
 
 
-def _service(vendor: str, text: str) -> Service:
+def _service(vendor: str, text: str, to_call: bool) -> Service:
     match = re.fullmatch(r"([^@\s]+)(?:@(https?://\S+))?", text)
     if match is None:
         raise InputError(f"--llm {vendor}: needs a model's name, and any URL must start with http(s)://.", _FORMS)
@@ -71,7 +74,7 @@ def _service(vendor: str, text: str) -> Service:
         _check_url(url)
         variable = "AUTOKERNEL_API_KEY" if os.environ.get("AUTOKERNEL_API_KEY") else variable
     key = os.environ.get(variable, "").strip()
-    if not key and not url:
+    if to_call and not key and not url:
         raise InputError(f"--llm {vendor}:{model} needs a key.", f"Set {variable}.")
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{variable} has characters that no key has.", "Set it again, to the key alone.")

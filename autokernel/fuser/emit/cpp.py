@@ -17,11 +17,13 @@ from autokernel.fuser.schedule import Pass
 _COSTLY = FROM_LIBM | {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "div"}
 _SMALLEST_STREAM = 2**16  # smaller tensors stay in the cache
 _LONGEST_KEPT_ROW = 2**18  # beyond this a row of floats leaves the second-level cache, and is better computed again
+_COMBINE = {"sum": "plus", "prod": "multiply", "max": "maximum", "min": "minimum", "peak": "at_least"}
 _TUNE = {
     "PARALLEL_FROM": [16384, 4096, 65536, 262144],
     "TILE": [4096, 1024, 16384],
     "STRIP": [64, 16, 32, 128],
-    "ROWS": [256, 64, 1024],
+    "ROWS": [1024, 256, 64],
+    "DEPTH": [4, 8, 16],
     "PREFETCH": [1, 0],
     "AHEAD": [1024, 256, 4096],
     "STREAM": [0, 1],
@@ -52,9 +54,16 @@ class CppWriter(CppValues):
         """Its type, and its initial value."""
         if reduction.name == "sum" and reduction.kind is Kind.FLOAT:
             return "Sum", "{}"
-        combine = {"sum": "plus", "prod": "multiply", "max": "maximum", "min": "minimum", "peak": "at_least"}
         start = self.value(ir.identity(reduction.name, reduction.kind)).source
-        return f"Running<{VECTORS[reduction.kind]}, {combine[reduction.name]}>", f"{{{start}}}"
+        return f"Running<{VECTORS[reduction.kind]}, {_COMBINE[reduction.name]}>", f"{{{start}}}"
+
+    def _scanner(self, scan: Op) -> str:
+        return f"{'Scan' if scan.kind is Kind.FLOAT else 'IntScan'}<{str(scan.name == 'cumprod').lower()}>"
+
+    def _scan(self, scan: Op, method: str) -> None:
+        element = self.value(scan.args[0]).source
+        self.known[scan] = self.name_for(scan)
+        self.declare(self.known[scan], scan.kind, f"{method}({element})")
 
     def _computed_in(self, sweep: Pass, reused: Container[Expr] = ()) -> list[Expr]:
         parts = ir.walk(sweep.roots, lambda value: not isinstance(value, Reduce) and value not in reused)
@@ -73,14 +82,14 @@ class CppWriter(CppValues):
                 first_seen = dict.fromkeys(self._computed_in(sweep), number) | first_seen
         return kept
 
-    def _prefetch(self, accesses: Sequence[Load | Store], ahead: Axis | None) -> None:
-        """Fetch what the next step along `ahead` will touch or, with no such axis, what lies further on."""
+    def _prefetch(self, accesses: Sequence[Load | Store], ahead: Axis | None, steps: str = "1") -> None:
+        """Fetch what lies `steps` along `ahead` or, with no such axis, what lies further on."""
         assert self.lanes is not None
         for access in accesses:
             index, buffer = access.index, access.buffer
             is_stream = index.axes >= set(self.kernel.rows) and self.sizes.typical(buffer.span) >= _SMALLEST_STREAM
             if is_stream and index.stride(self.lanes) == 1 and not index.computed:
-                distance = self.size(index.stride(ahead)) if ahead else "AHEAD"
+                distance = times(steps, self.size(index.stride(ahead))) if ahead else "AHEAD"
                 test, write = ("PREFETCH && !STREAM", 1) if isinstance(access, Store) else ("PREFETCH", 0)
                 self.line(f"if ({test}) __builtin_prefetch({self.address(buffer, index)} + {distance}, {write}, 2);")
 
@@ -105,6 +114,9 @@ class CppWriter(CppValues):
             totals = {reduction: self.names.new("running") for reduction in sweep.reductions}
             for reduction, name in totals.items():
                 self.line("{0} {2}{1};".format(*self._accumulator(reduction), name))
+            carries = {scan: self.names.new("carry") for scan in sweep.scans}
+            for scan, name in carries.items():
+                self.line(f"{self._scanner(scan)} {name};")
             earlier = {value for value, first in kept.items() if first < number}
             in_arrays = [
                 value for value in self._computed_in(sweep, earlier) if value in earlier or kept.get(value) == number
@@ -123,6 +135,8 @@ class CppWriter(CppValues):
                         self.known[value] = f"{arrays[value]}[slot]"
                     else:
                         self.line(f"{arrays[value]}[slot] = {self.variable(value)};")
+                for scan, name in carries.items():
+                    self._scan(scan, f"{name}.along")
                 for reduction, name in totals.items():
                     self.line(f"{name}.add({self.value(reduction.body).source}, n);")
                 for store in sweep.stores:
@@ -144,11 +158,38 @@ class CppWriter(CppValues):
                 self.line(f"int v = ({self.axis_names[axis]} - tile) / W;")
             yield
 
+    def _gather_down(self, sweep: Pass, totals: dict[Reduce, str]) -> None:
+        """A tile's totals live in memory, so DEPTH columns are combined in registers before each visit to them."""
+        column, size = self.axis_names[sweep.columns[-1]], self.size(sweep.columns[-1].size)
+        top = self.names.new("top")
+        with self.block(f"for (long long {top} = 0; {top} < {size}; {top} += DEPTH) {{"), self._tile(()):
+            parts = {reduction: self.names.new("part") for reduction in totals}
+            for reduction, part in parts.items():
+                self.declare(part, reduction.kind, self.value(ir.identity(reduction.name, reduction.kind)).source)
+            with self.block(
+                f"for (long long {column} = {top}; {column} < least({top} + DEPTH, {size}); {column}++) {{"
+            ):
+                self._prefetch(loads(self._computed_in(sweep)), sweep.columns[-1], "DEPTH")
+                for reduction, part in parts.items():
+                    self.line(f"{part} = {_COMBINE[reduction.name]}({self.value(reduction.body).source}, {part});")
+            for reduction, part in parts.items():
+                self.line(f"{totals[reduction]}[v].add({part});")
+
+    def _step_down(self, sweep: Pass, totals: dict[Reduce, str], carries: dict[Op, str]) -> None:
+        with self.block(f"{self._loop(sweep.columns[-1])} {{"), self._tile(sweep.roots):
+            self._prefetch([*loads(self._computed_in(sweep)), *sweep.stores], sweep.columns[-1])
+            for scan, name in carries.items():
+                self._scan(scan, f"{name}[v].across")
+            for reduction, name in totals.items():
+                self.line(f"{name}[v].add({self.value(reduction.body).source});")
+            for store in sweep.stores:
+                self.store(store)
+
     def _across(self) -> None:
         """A tile of neighbouring rows, with the lanes on the rows. What outlives a loop over the tile is an array."""
         kernel, lanes = self.kernel, self.kernel.rows[-1]
         size = self.size(lanes.size)
-        self.line(f"long long end = tile + {self._tile_size} < {size} ? tile + {self._tile_size} : {size};")
+        self.line(f"long long end = least(tile + {self._tile_size}, {size});")
         for sweep in kernel.passes:
             totals = {reduction: self.names.new("running") for reduction in sweep.reductions}
             per_row = [value for value in self.invariants(sweep.roots, sweep.columns) if lanes in value.axes]
@@ -157,6 +198,9 @@ class CppWriter(CppValues):
                 self.line(f"{VECTORS[value.kind]} {name}[ROWS / W];")
             for reduction, name in totals.items():
                 self.line(f"{self._accumulator(reduction)[0]} {name}[ROWS / W];")
+            carries = {scan: self.names.new("carry") for scan in sweep.scans}
+            for scan, name in carries.items():
+                self.line(f"{self._scanner(scan)} {name}[ROWS / W];")
             with self._tile(per_row):
                 for value, name in arrays.items():
                     self.line(f"{name}[v] = {self.value(value).source};")
@@ -164,14 +208,9 @@ class CppWriter(CppValues):
                     self.line(f"{name}[v] = {self._accumulator(reduction)[1]};")
             self.known.update({value: f"{name}[v]" for value, name in arrays.items()})
             with ExitStack() as loops:
-                for axis in sweep.columns:
+                for axis in sweep.columns[:-1]:
                     loops.enter_context(self.block(f"{self._loop(axis)} {{"))
-                loops.enter_context(self._tile(sweep.roots))
-                self._prefetch([*loads(self._computed_in(sweep)), *sweep.stores], sweep.columns[-1])
-                for reduction, name in totals.items():
-                    self.line(f"{name}[v].add({self.value(reduction.body).source});")
-                for store in sweep.stores:
-                    self.store(store)
+                self._step_down(sweep, totals, carries) if sweep.stores else self._gather_down(sweep, totals)
             self.known.update({reduction: f"{name}[v].by_lane()" for reduction, name in totals.items()})
         if kernel.stores:
             with self._tile([store.value for store in kernel.stores]):
@@ -183,7 +222,7 @@ class CppWriter(CppValues):
 
     @property
     def _tile_size(self) -> str:
-        return "ROWS" if self.kernel.passes else "STRIP" if self.kernel.transposes else "TILE"
+        return "height" if self.kernel.passes else "STRIP" if self.kernel.transposes else "TILE"
 
     def _body(self) -> None:
         kernel = self.kernel
@@ -196,6 +235,9 @@ class CppWriter(CppValues):
         if arrays:
             self.line("long long slot;")
         loops = [self._loop(axis) for axis in kernel.rows]
+        if kernel.across and kernel.passes:
+            rows, others = self.size(kernel.rows[-1].size), self.size(ir.extent(kernel.rows[:-1]))
+            self.line(f"long long height = tile_height({rows}, {others});")
         if kernel.across:
             loops[-1] = f"for (long long tile = 0; tile < {self.size(kernel.rows[-1].size)}; tile += {self._tile_size})"
         if kernel.transposes:  # down a narrow strip, so that each line of the crossing tensor is used up while cached

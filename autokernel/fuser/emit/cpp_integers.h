@@ -47,8 +47,12 @@ INLINE Ints maximum(Ints a, Ints b) { return where(a < b, b, a); }
 INLINE Ints minimum(Ints a, Ints b) { return where(a < b, a, b); }
 INLINE Ints abs(Ints x) { return where(x.high < 0, -x, x); }
 
-//# plus
-INLINE Ints plus(Ints a, Ints b) { return a + b; }
+//# ranked
+// Largest for the first NaN, or else for the first of the largest values.
+INLINE Ints ranked(Floats x, Ints place) {
+  Mask size = (Mask)abs(x);
+  return {place.low ^ 0x7fffffff, x != x ? 0x7fffffff : (Mask)x < 0 ? -size : size};
+}
 
 //# steps
 INLINE Ints steps(long long step) { return Ints::from([=](int k) { return k * step; }); }

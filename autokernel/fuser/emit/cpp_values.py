@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import sympy
 import torch
 
 from autokernel.fuser import ir
 from autokernel.fuser.emit.helpers import defined_in
 from autokernel.fuser.emit.writer import C_WORDS, UNARY, Text, Writer, c_literal, stored
-from autokernel.fuser.ir import Axis, Const, Expr, Index, Kind, Load, Op, Position, Scalar, Store
+from autokernel.fuser.ir import Axis, Const, Expr, Index, Kind, Load, MaskedLoad, Op, Position, Scalar, Store
 
-HELPERS = ("cpp_vectors.h", "cpp_math.h", "cpp_integers.h")
+HELPERS = ("cpp_vectors.h", "cpp_math.h", "cpp_integers.h", "cpp_scans.h")
 VECTORS = {Kind.BOOL: "Mask", Kind.INT: "Ints", Kind.FLOAT: "Floats"}
 ELEMENTS = {
     torch.float32: "float",
@@ -43,7 +44,7 @@ def _encode(dtype: torch.dtype, value: str) -> str:
 
 
 class CppValues(Writer):
-    reserved = (*C_WORDS, *defined_in(HELPERS), "n", "v", "tile", "end", "slot", "fault")
+    reserved = (*C_WORDS, *defined_in(HELPERS), "n", "v", "tile", "height", "end", "slot", "fault")
     lanes: Axis | None = None  # the axis along which the lanes of the current loop run
 
     def declare(self, name: str, kind: Kind, source: str) -> None:
@@ -85,6 +86,9 @@ class CppValues(Writer):
         is_long = value.buffer.dtype is torch.int64
         if computed:
             raw = f"gather({address}, {' + '.join(by_lane)}, n)"
+        elif isinstance(value, MaskedLoad):
+            first, span = self.offset(value.index, name), self.size(value.buffer.span, f"{name}_span")
+            raw = f"load_within({self.pointers[value.buffer]}, {span}, {first}, {step})"
         elif step == "0":
             raw = (
                 f"{'to_ints' if is_long else 'splat'}({self.pointers[value.buffer]}[{self.offset(value.index, name)}])"
@@ -115,6 +119,11 @@ class CppValues(Writer):
             return Text(f"{'to_ints' if value.kind is Kind.INT else to_float}({source})")
         if value.dtype is not None:
             return Text(_decode(value.dtype, _encode(value.dtype, self.value(args[0]).source)))
+        if name == "inside":
+            place, end = args
+            assert isinstance(place, Position) and isinstance(end, Const | Scalar)
+            first, step = self.offset(place.index, "index"), self._step(place.index, "index")
+            return Text(f"inside({first}, {step}, {self.size(sympy.sympify(end.value))})")
         if name == "checked":
             valid, found = (self.value(arg).source for arg in args[:2])
             return Text(f"checked({valid}, {found}, {'n' if self.lanes else 'W'}, fault)")

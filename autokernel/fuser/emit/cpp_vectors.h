@@ -17,6 +17,9 @@ using Mask = Vector<int>;  // all ones where true
 //# INF NOT_A_NUMBER
 constexpr float INF = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
 
+//# least
+INLINE long long least(long long a, long long b) { return a < b ? a : b; }
+
 //# splat
 template <class T> INLINE Vector<T> splat(T value) { return value - Vector<T>{}; }
 
@@ -38,6 +41,16 @@ template <class Body> INLINE void for_lanes(long long begin, long long end, Body
   if (begin < end) body(begin, (end - begin) & (W - 1));
 }
 
+//# tile_height
+// Even tiles of at most ROWS rows, and enough of them for every thread when they are repeated `others` times.
+#include <omp.h>
+INLINE long long tile_height(long long rows, long long others) {
+  if (!rows || !others) return W;  // a split reduction over less than one chunk
+  long long threads = omp_get_num_threads(), tiles = (rows + ROWS - 1) / ROWS;
+  if (tiles * others < threads) tiles = (threads + others - 1) / others;
+  return (rows + tiles * W - 1) / (tiles * W) * W;
+}
+
 //# load
 template <class T> INLINE Vector<T> load(const T* from, int n) {
   Vector<T> v{};
@@ -55,18 +68,52 @@ template <class T> INLINE Vector<T> load(const T* from, int n) {
   return v;
 }
 
+//# permuted
+template <class V, class Lanes> INLINE V permuted(V v, Lanes from) {
+#ifdef __clang__
+  V result;
+  for (unsigned k = 0; k < sizeof v / sizeof v[0]; k++) result[k] = v[from[k]];
+  return result;
+#else
+  return __builtin_shuffle(v, from);
+#endif
+}
+
 //# load_strided
 template <class T> INLINE Vector<T> load_strided(const T* from, long long step, int n) {
+  if constexpr (sizeof(T) == 4) {
+    Mask lanes = lane_numbers();
+    if (step == -1) return permuted(load(from - (n - 1), n), (n - 1 - lanes) & (W - 1));
 #ifndef __clang__
-  if constexpr (sizeof(T) == 4)
-    if (step == 2 && n == W) {  // pairs, as in interleaved rotary embeddings: two loads that end at the last element
-      Mask lanes = lane_numbers();
-      return __builtin_shuffle(load(from, W), load(from + W - 1, W), 2 * lanes - (lanes >= W / 2));
+    if (step == 2) {  // pairs, as in pools and interleaved rotary embeddings: two loads that end at the last element
+      auto low = load(from, n), high = load(from + n - 1, n);
+      return __builtin_shuffle(low, high, 2 * lanes < n ? 2 * lanes : 2 * lanes + (W + 1 - n));
     }
 #endif
+  }
   Vector<T> v{};
   for (int k = 0; k < W; k++) v[k] = from[k < n ? k * step : 0];
   return v;
+}
+
+//# load_within
+// Lanes that hang over the edge of a row read its neighbour, and are dropped later. Only the tensor's ends need care.
+template <class T>
+static __attribute__((noinline, cold)) Vector<T> load_ends(const T* from, long long span, long long at, long long step) {
+  Vector<T> v{};
+  for (int k = 0; k < W; k++, at += step) v[k] = 0 <= at && at < span ? from[at] : 0;
+  return v;
+}
+template <class T> INLINE Vector<T> load_within(const T* from, long long span, long long at, long long step) {
+  long long reach = (W - 1) * (step < 0 ? -step : step), lowest = step < 0 ? at - reach : at;
+  unsigned long long room = span > reach ? span - reach : 0;
+  if (__builtin_expect((unsigned long long)lowest >= room, 0)) return load_ends(from, span, at, step);
+  return step == 1 ? load(from + at, W) : load_strided(from + at, step, W);
+}
+
+//# inside
+INLINE Mask inside(int first, int step, int size) {
+  return (Vector<unsigned>)(first + step * lane_numbers()) < (unsigned)size;
 }
 
 //# store
@@ -100,6 +147,8 @@ INLINE void finish_stores() {
 
 //# store_strided
 template <class T> INLINE void store_strided(T* to, long long step, Vector<T> v, int n) {
+  if constexpr (sizeof(T) == 4)
+    if (step == -1) return store(to - (n - 1), permuted(v, (n - 1 - lane_numbers()) & (W - 1)), n);
   for (int k = 0; k < n; k++) to[k * step] = v[k];
 }
 
@@ -172,17 +221,6 @@ INLINE Vector<unsigned char> to_bool(Mask v) { return as<unsigned char>(as<short
 //# where
 INLINE Floats where(Mask test, Floats a, Floats b) { return test != 0 ? a : b; }
 INLINE Mask where(Mask test, Mask a, Mask b) { return (test & a) | (~test & b); }
-
-//# permuted
-template <class V> INLINE V permuted(V v, Mask from) {
-#ifdef __clang__
-  V result;
-  for (int k = 0; k < W; k++) result[k] = v[from[k]];
-  return result;
-#else
-  return __builtin_shuffle(v, from);
-#endif
-}
 
 //# first_lanes
 template <class V> INLINE V first_lanes(V v, int n, V others) {
@@ -280,6 +318,9 @@ template <class V, V (*combine)(V, V)> struct Running {
   V by_lane() { return combine(even, odd); }
   V whole() { return fold(by_lane(), combine); }
 };
+
+//# plus
+template <class V> INLINE V plus(V a, V b) { return a + b; }
 
 //# multiply
 template <class V> INLINE V multiply(V a, V b) { return a * b; }

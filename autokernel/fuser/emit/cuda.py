@@ -25,7 +25,7 @@ from autokernel.fuser.emit.writer import (
     stored,
     wrapped,
 )
-from autokernel.fuser.ir import Axis, Const, Expr, Kind, Load, Op, Position, Reduce, Scalar, Store
+from autokernel.fuser.ir import Axis, Const, Expr, Kind, Load, MaskedLoad, Op, Position, Reduce, Scalar, Store
 from autokernel.fuser.schedule import Axes, Pass
 from autokernel.fuser.sizes import Size, python
 
@@ -42,8 +42,9 @@ _ELEMENTS = {
     torch.int64: "long long",
 }
 _TYPES = {kind: _ELEMENTS[dtype] for kind, dtype in ir.DTYPES.items()}
+_CARRIED = {Kind.INT: "long long", Kind.FLOAT: "double"}  # what a scan accumulates in
 _HALVES = {torch.float16: "half", torch.bfloat16: "bfloat16"}
-_FUNCTIONS = {"rounded_sub": "__fsub_rn", "max": "maximum", "min": "minimum"}
+_FUNCTIONS = {"rounded_sub": "__fsub_rn", "max": "maximum", "min": "minimum", "ranked": "ranked"}
 _COMBINE = {"sum": "{} + {}", "prod": "{} * {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
 _COMBINE["peak"] = "fmaxf({}, {})"
 _ROW_BLOCK = '''@functools.cache
@@ -66,6 +67,10 @@ def _encode(dtype: torch.dtype, value: Text) -> str:
     return value.source if dtype in ir.DTYPES.values() else f"({_ELEMENTS[dtype]}){value.at_least(ATOM)}"
 
 
+def _combiner(name: str, kind: str) -> str:
+    return f"[]({kind} a, {kind} b) {{ return {_COMBINE[name].format('a', 'b')}; }}"
+
+
 class CudaWriter(Writer):
     machine = GPU
     reserved = (*C_WORDS, *defined_in(_HELPERS), *(f"{name}f" for name in ir.MATH), "k", "live", "llabs", "fabsf")
@@ -85,6 +90,9 @@ class CudaWriter(Writer):
         element = (
             self.packs.get(value) or f"{self.pointers[value.buffer]}[{self.offset(value.index, value.buffer.name)}]"
         )
+        if isinstance(value, MaskedLoad):
+            mask = self.value(value.mask).at_least(SUM)
+            return Text(f"{mask} ? {_decode(value.buffer.dtype, element)} : 0", LOOSE)
         return Text(_decode(value.buffer.dtype, element))
 
     def operation(self, value: Op) -> Text:
@@ -98,6 +106,8 @@ class CudaWriter(Writer):
             return Text(_decode(value.dtype, _encode(value.dtype, self.value(args[0]))), UNARY)
         if name in ("where", "checked"):
             return Text("{} ? {} : {}".format(*(self.value(arg).at_least(SUM) for arg in args)), LOOSE)
+        if name == "inside":
+            return self.inside(value)
         if name == "abs":
             return self.call("fabsf" if value.kind is Kind.FLOAT else "llabs", args)
         return self.call(_FUNCTIONS.get(name, f"{name}f"), args)
@@ -105,6 +115,8 @@ class CudaWriter(Writer):
     def _can_pack(self, access: Load | Store, lanes: Axis) -> bool:
         """Whether VEC neighbours are one aligned access, given that `forward` finds the sizes in `multiples` fit."""
         index = access.index
+        if isinstance(access, MaskedLoad):
+            return False
         if self.vector == 1 or index.stride(lanes) != 1 or any(lanes in value.axes for value in index.computed):
             return False
         steps = [lanes.size, index.constant, *(factor for variable, factor in index.terms if variable != lanes)]
@@ -150,6 +162,25 @@ class CudaWriter(Writer):
         for name, position in self.unflatten(axes, flat, "/"):
             self.line(f"{self.index} {name} = {position};")
 
+    def _scan(self, sweep: Pass, worker: str) -> None:
+        """The threads of a row move along it together. Those past its end repeat its last column, and store nothing."""
+        self.hoist(sweep.roots, sweep.columns)
+        carries = {scan: self.names.new("carry") for scan in sweep.scans}
+        for scan, carry in carries.items():
+            self.line(f"{_CARRIED[scan.kind]} {carry} = {int(scan.name == 'cumprod')};")
+        (axis,) = sweep.columns
+        column, end, start = self.axis_names[axis], self.size(axis.size, "columns"), self.names.new("start")
+        with self.block(f"for ({self.index} {start} = 0; {start} < {end}; {start} += blockDim.{worker}) {{"):
+            self.line(f"{self.index} {column} = {start} + threadIdx.{worker};")
+            self.guard = f"if (live && {start} + threadIdx.{worker} < {end}) "
+            self.line(f"if ({column} >= {end}) {column} = {end} - 1;")
+            with self._elements(None, sweep.roots, sweep.stores):
+                for scan, carry in carries.items():
+                    element, combine = self.value(scan.args[0]), _combiner(ir.SCANS[scan.name], _CARRIED[scan.kind])
+                    self.known[scan] = self.name_for(scan)
+                    source = f"scan_{worker}<{_CARRIED[scan.kind]}>({element.source}, {carry}, {combine})"
+                    self.declare(self.known[scan], scan.kind, source)
+
     def _pass(self, sweep: Pass, worker: str) -> None:
         self.hoist(sweep.roots, sweep.columns)
         totals: dict[Reduce, str] = {reduction: self.name_for(reduction) for reduction in sweep.reductions}
@@ -166,9 +197,7 @@ class CudaWriter(Writer):
                     body = self.value(reduction.body).at_least(UNARY if reduction.name in ("sum", "prod") else LOOSE)
                     self.line(f"{name} = {_COMBINE[reduction.name].format(name, body)};")
         for reduction, name in totals.items():
-            kind = _TYPES[reduction.kind]
-            combine = f"[]({kind} a, {kind} b) {{ return {_COMBINE[reduction.name].format('a', 'b')}; }}"
-            self.line(f"{name} = fold_{worker}({name}, {combine});")
+            self.line(f"{name} = fold_{worker}({name}, {_combiner(reduction.name, _TYPES[reduction.kind])});")
             self.known[reduction] = name
 
     def _body(self) -> None:
@@ -190,7 +219,7 @@ class CudaWriter(Writer):
             self.line(f"if ({row} >= {count}) return;")
         self._unflatten(kernel.rows, row)
         for sweep in kernel.passes:
-            self._pass(sweep, worker)
+            self._scan(sweep, worker) if sweep.scans else self._pass(sweep, worker)
         self.guard = f"if (live && threadIdx.{worker} == 0) " if kernel.passes else ""
         lanes = kernel.rows[-1] if kernel.rows and not kernel.passes else None
         with self._elements(lanes, [store.value for store in kernel.stores], kernel.stores):
@@ -199,7 +228,7 @@ class CudaWriter(Writer):
     def _widest_vector(self) -> int:
         kernel = self.kernel
         lanes = [columns[-1] for columns in self.column_sets] or list(kernel.rows[-1:])
-        if not lanes or (kernel.across and kernel.passes):
+        if not lanes or any(kernel.across or sweep.scans for sweep in kernel.passes):
             return 1
         vector = 8 if any(buffer.dtype in _HALVES for buffer in self.pointers) else 4
         while any(self.sizes.typical(axis.size) % vector for axis in lanes if axis.size.is_number):

@@ -51,3 +51,49 @@ template <class T, class Combine> __device__ __forceinline__ T fold_y(T v, Combi
   for (int y = 1; y < blockDim.y; y++) v = combine(v, parts[y * blockDim.x + threadIdx.x]);
   return v;
 }
+
+//# ranked
+// Largest for the first NaN, or else for the first of the largest values.
+__device__ __forceinline__ long long ranked(float x, long long place) {
+  int size = __float_as_int(x) & 0x7fffffff;
+  return (x != x ? 0x7fffffff : x < 0 ? -size : size) * (1LL << 32) + (0x7fffffff - place);
+}
+
+//# scan_x
+// Combines carry with the values up to this thread's, among those that share threadIdx.y. carry moves on past them all.
+template <class T, class Combine> __device__ __forceinline__ T scan_x(T v, T& carry, Combine combine) {
+  int width = blockDim.x < 32 ? blockDim.x : 32, lane = threadIdx.x % 32;
+  for (int step = 1; step < width; step *= 2) {
+    T before = __shfl_up_sync(0xffffffff, v, step, width);
+    if (lane >= step) v = combine(before, v);
+  }
+  if (blockDim.x <= 32) {
+    v = combine(carry, v);
+    carry = __shfl_sync(0xffffffff, v, width - 1, width);
+    return v;
+  }
+  __shared__ T parts[32];
+  int warps = blockDim.x / 32, first = threadIdx.y * warps;
+  __syncthreads();  // an earlier scan may still be reading
+  if (lane == 31) parts[first + threadIdx.x / 32] = v;
+  __syncthreads();
+  for (int warp = 0; warp < warps; warp++) {
+    if (warp == threadIdx.x / 32) v = combine(carry, v);
+    carry = combine(carry, parts[first + warp]);
+  }
+  return v;
+}
+
+//# scan_y
+// The same among the threads that share threadIdx.x.
+template <class T, class Combine> __device__ __forceinline__ T scan_y(T v, T& carry, Combine combine) {
+  __shared__ T parts[THREADS];
+  __syncthreads();  // an earlier scan may still be reading
+  parts[threadIdx.y * blockDim.x + threadIdx.x] = v;
+  __syncthreads();
+  for (int y = 0; y < blockDim.y; y++) {
+    carry = combine(carry, parts[y * blockDim.x + threadIdx.x]);
+    if (y == threadIdx.y) v = carry;
+  }
+  return v;
+}

@@ -11,12 +11,14 @@ import torch
 
 from autokernel.fuser import ir
 from autokernel.fuser.emit.writer import ATOM, GPU, UNARY, Emitted, Text, Writer, blocks, float_literal, stored, wrapped
-from autokernel.fuser.ir import Axis, Const, Expr, Index, Kind, Load, Op, Position, Reduce, Scalar, Store
+from autokernel.fuser.ir import Axis, Const, Expr, Index, Kind, Load, MaskedLoad, Op, Position, Reduce, Scalar, Store
 from autokernel.fuser.schedule import Axes, Pass
 from autokernel.fuser.sizes import python
 
 _TYPES = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int64", Kind.FLOAT: "tl.float32"}
+_CARRIED = {Kind.INT: "tl.int64", Kind.FLOAT: "tl.float64"}  # what a scan accumulates in
 _IN_LANGUAGE = {name: f"tl.{name}" for name in ("abs", "where", "rsqrt", "floor", "ceil")} | {"sqrt": "tl.sqrt_rn"}
+_IN_LANGUAGE["ranked"] = "ranked"
 _LONGEST_HELD_ROW = 8192  # 16 values a thread with 16 warps, which leaves registers for several tensors
 _LONGEST_COMPILED_ROW = 65536
 
@@ -38,6 +40,12 @@ def row_min(x):
     "multiply": """@triton.jit
 def multiply(a, b):
     return a * b""",
+    "ranked": '''@triton.jit
+def ranked(x, place):
+    """Largest for the first NaN, or else for the first of the largest values."""
+    size = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    order = tl.where(x != x, 0x7FFFFFFF, tl.where(x < 0, -size, size))
+    return (order.to(tl.int64) << 32) + (0x7FFFFFFF - place)''',
 }
 _TUNE = {
     "BLOCK": [1024, 512, 2048, 4096],
@@ -73,8 +81,8 @@ class TritonWriter(Writer):
     def _number(self, value: Const | Scalar) -> Text:
         return _literal(value) if isinstance(value, Const) else Text(self.size(value.value, "count", value.kind))
 
-    def _mask(self, index: Index) -> str:
-        masks = [name for axes, name in self.masks.items() if index.axes.intersection(axes)]
+    def _mask(self, index: Index, *own: str) -> str:
+        masks = [*(name for axes, name in self.masks.items() if index.axes.intersection(axes)), *own]
         return f", mask={' & '.join(masks)}" if masks else ""
 
     def leaf(self, value: Const | Scalar | Position | Load) -> Text:
@@ -83,7 +91,8 @@ class TritonWriter(Writer):
         if isinstance(value, Position):
             offset = self.offset(value.index, "index")
             return Text(f"{offset if offset.isidentifier() else f'({offset})'}.to(tl.int64)")
-        load = f"tl.load({self.address(value.buffer, value.index)}{self._mask(value.index)})"
+        own = [self.value(value.mask).at_least(ATOM)] if isinstance(value, MaskedLoad) else []
+        load = f"tl.load({self.address(value.buffer, value.index)}{self._mask(value.index, *own)})"
         is_wide = value.buffer.dtype in (torch.float32, torch.int64)
         return Text(load if is_wide else f"{load}.to({_TYPES[value.kind]})")
 
@@ -111,6 +120,8 @@ class TritonWriter(Writer):
         if name in ("convert", "narrow"):
             through = f".to({str(value.dtype).replace('torch', 'tl')})" if value.dtype else ""
             return Text(f"{self.value(args[0]).at_least(ATOM)}{through}.to({_TYPES[value.kind]})")
+        if name == "inside":
+            return self.inside(value)
         if name in ("max", "min"):
             return Text(_combine(name, value.kind, *(text.source for text in self._operands(args))))
         if name in ("where", "checked"):
@@ -148,16 +159,32 @@ class TritonWriter(Writer):
                 self._indices(columns, self.flat[columns], f"start + {tile}", "columns")
                 yield
 
+    def _scan(self, scan: Op, sweep: Pass, carry: str | None) -> None:
+        name, wide, width = ir.SCANS[scan.name], _CARRIED[scan.kind], self.widths[sweep.columns]
+        part = f"tl.where({self.masks[sweep.columns]}, {self.value(scan.args[0]).source}, {int(name == 'prod')})"
+        result, tile = self.name_for(scan), f"tl.{scan.name}({part}.to({wide}), 1)"
+        self.line(f"{result} = {_combine(name, scan.kind, carry, tile) if carry else tile}")
+        if carry:
+            last = f"tl.where(tl.arange(0, {width})[None, :] == {width} - 1, {result}, 0)"
+            self.line(f"{carry} = tl.sum({last}, 1, keep_dims=True)")
+        self.known[scan] = f"{result}.to({_TYPES[scan.kind]})"
+
     def _pass(self, sweep: Pass) -> None:
         starts = {each: _literal(ir.identity(each.name, each.kind)).source for each in sweep.reductions}  # type: ignore[arg-type]
         tiles: dict[Reduce, str] = {}
+        carries: dict[Op, str] = {}
         if not self.held:
             self.hoist(sweep.roots, sweep.columns)
+            for scan in sweep.scans:
+                carries[scan] = self.names.new("carry")
+                self.line(f"{carries[scan]} = tl.full([ROWS, 1], {int(scan.name == 'cumprod')}, {_CARRIED[scan.kind]})")
             for reduction, start in starts.items():
                 tiles[reduction] = self.names.new("running")
                 shape = f"[ROWS, {self.widths[sweep.columns]}]"
                 self.line(f"{tiles[reduction]} = tl.full({shape}, {start}, {_TYPES[reduction.kind]})")
         with self._sweep(sweep):
+            for scan in sweep.scans:
+                self._scan(scan, sweep, carries.get(scan))
             for reduction, start in starts.items():
                 part = f"tl.where({self.masks[sweep.columns]}, {self.value(reduction.body).source}, {start})"
                 if self.held:

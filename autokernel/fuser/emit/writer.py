@@ -52,6 +52,7 @@ _INFIX = {
 GPU = Machine(min_tasks=128, rows_per_task=32, min_columns=4096, sweeps_transposes=True)
 _RESULTS = {"sum": "total", "prod": "product", "max": "largest", "peak": "largest", "min": "smallest"}
 _NOUNS = {"sub": "diff", "rounded_sub": "diff", "mul": "scaled", "div": "ratio", "exp": "grown", "rsqrt": "scale"}
+_NOUNS |= {"inside": "within", "cumsum": "so_far", "cumprod": "so_far"}
 C_WORDS = """
     alignas asm auto bool case catch char const default delete do double enum explicit export extern float friend goto
     inline int linux long mutable namespace new operator private protected public register short signed sizeof static
@@ -202,6 +203,13 @@ class Writer(ABC):
 
     def is_infix(self, value: Op) -> bool:
         return value.name in _INFIX
+
+    def inside(self, value: Op) -> Text:
+        """An "inside" test, for a language whose positions are plain integers."""
+        place, end = value.args
+        assert isinstance(place, Position) and isinstance(end, Const | Scalar)
+        offset = self.offset(place.index, "index")
+        return Text(f"({offset} >= 0) & ({offset} < {self.size(sympy.sympify(end.value))})", LOOSE)
 
     def call(self, function: str, args: Iterable[Expr]) -> Text:
         return Text(f"{function}({', '.join(self.value(arg).source for arg in args)})")

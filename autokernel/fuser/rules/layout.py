@@ -56,6 +56,11 @@ def expand(call: Call, x: Operand, *how: Any, implicit: bool = False) -> Value:
     return Value(call.shape, lift(x).kind, functools.partial(broadcast, lift(x)))
 
 
+@rule("broadcast_tensors")
+def broadcast_tensors(call: Call, tensors: Sequence[Value]) -> list[Value]:
+    return [expand(call, x) for x in tensors]
+
+
 @rule("permute")
 def permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
     order = [x.dim(dim) for dim in dims]

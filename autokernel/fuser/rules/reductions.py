@@ -1,4 +1,4 @@
-"""Reductions, softmax and normalisations."""
+"""Reductions, scans, softmax and normalisations."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import torch
 from autokernel.errors import CannotLower
 from autokernel.fuser import ir
 from autokernel.fuser.ir import Kind
-from autokernel.fuser.rules.pointwise import differ, equal, exp, flag, log, maximum, power, rsqrt, sqrt, where
+from autokernel.fuser.rules.pointwise import cast, differ, equal, exp, flag, log, maximum, power, rsqrt, sqrt, where
 from autokernel.fuser.rules.table import RULES, Call, rule
-from autokernel.fuser.sizes import ONE, Size, product, ratio
-from autokernel.fuser.values import Operand, Value, apply, lift, reduce, reshape
+from autokernel.fuser.sizes import ONE, Size, product, python, ratio
+from autokernel.fuser.values import Operand, Value, apply, lift, pointwise, reduce, reshape, scan
 
 Dims = int | Sequence[int] | None
 
@@ -66,19 +66,38 @@ def _all(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value
     return ~_any(call, ~flag(x), dim, keepdim)
 
 
-def _extreme(name: str, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+def _scan(name: str) -> Callable[..., Value]:
+    def lower(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+        x = x.to(ir.KINDS[call.dtype]) if dtype is None else cast(call, x)
+        if x.kind is Kind.BOOL:
+            raise CannotLower("it accumulates in bool")
+        return scan(name, x, x.dim(dim), call.stage) if x.shape else x
+
+    return lower
+
+
+RULES.update({name: _scan(name) for name in ir.SCANS})
+
+
+def _extreme(name: str, call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
     """The extreme value, and the first place that holds it. NaN counts as the most extreme."""
     dims = [x.dim(each) for each in dims_of(x, dim)]
     strides = ir.dense_strides(tuple(x.shape[each] for each in dims))
     place = Value(x.shape, Kind.INT, lambda point: ir.position(ir.offset((point[each] for each in dims), strides)))
+    length = count(x, dim)
+    if x.kind is Kind.FLOAT and call.sizes.most(length) <= ir.LAST_PLACE:  # one pass finds both
+        if length.free_symbols:
+            call.sizes.require(f"{python(length)} <= {ir.LAST_PLACE}")
+        ranks = pointwise(lambda *pair: ir.Op(Kind.INT, "ranked", pair, None), x if name == "max" else -x, place)
+        return reduce(name, x, dims, keepdim), ~reduce("max", ranks, dims, keepdim) & ir.LAST_PLACE
     found = equal(x, reduce(name, x, dims)) | differ(x, x)
-    return reduce(name, x, dims, keepdim), reduce("min", where(found, place, count(x, dim) - 1), dims, keepdim)
+    return reduce(name, x, dims, keepdim), reduce("min", where(found, place, length - 1), dims, keepdim)
 
 
-RULES["max.dim"] = lambda call, *args: _extreme("max", *args)
-RULES["min.dim"] = lambda call, *args: _extreme("min", *args)
-RULES["argmax"] = lambda call, *args: _extreme("max", *args)[1]
-RULES["argmin"] = lambda call, *args: _extreme("min", *args)[1]
+RULES["max.dim"] = lambda *args: _extreme("max", *args)
+RULES["min.dim"] = lambda *args: _extreme("min", *args)
+RULES["argmax"] = lambda *args: _extreme("max", *args)[1]
+RULES["argmin"] = lambda *args: _extreme("min", *args)[1]
 
 
 @rule("var_mean")
@@ -156,6 +175,16 @@ def softmax(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
 def log_softmax(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     shifted = _shifted(x, dim)
     return shifted - log(total(exp(shifted), dim, True))
+
+
+@rule("_softmax_backward_data")
+def softmax_backward(call: Call, grad: Value, output: Value, dim: int, input_dtype: Any) -> Value:
+    return output * (grad - total(grad * output, dim, True))
+
+
+@rule("_log_softmax_backward_data")
+def log_softmax_backward(call: Call, grad: Value, output: Value, dim: int, input_dtype: Any) -> Value:
+    return grad - exp(output) * total(grad, dim, True)
 
 
 @rule("logsumexp special_logsumexp")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from autokernel.fuser.sizes import Sizes
-from autokernel.fuser.values import Shape
+from autokernel.fuser.values import Shape, Value
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Call:
     sizes: Sizes
     shapes: tuple[Shape, ...]
     dtype: torch.dtype  # of the first
+    stage: Callable[[Value], Value]  # puts a value of the first's rank in a temporary that is laid out like it
 
     @property
     def shape(self) -> Shape:

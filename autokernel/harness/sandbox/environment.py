@@ -6,6 +6,7 @@ import os
 import site
 from pathlib import Path
 
+from autokernel.cache import cache_folder
 from autokernel.harness.sandbox import paths
 
 _INHERITED = """
@@ -57,7 +58,7 @@ def for_worker(scratch: Path, caches: Path) -> dict[str, str]:
 
 def trusted_caches() -> Path:
     """The build caches that last from run to run. Only trusted workers write to them."""
-    return Path(os.environ.get("AUTOKERNEL_CACHE") or Path.home() / ".cache" / "autokernel").absolute() / "workers"
+    return cache_folder("workers")
 
 
 def share_trusted(scratch: Path) -> Path:

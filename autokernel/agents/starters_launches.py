@@ -1,0 +1,147 @@
+"""Writes a forward that launches the C++ product or convolution with its epilogue, and leaves the rest to torch."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from autokernel.agents.starters_epilogue import formula, spelled
+from autokernel.agents.starters_forward import Code, Forward
+from autokernel.agents.starters_fused import Fused, factors
+from autokernel.agents.starters_graph import RESHAPES, dtype, shape
+from autokernel.graphs.ops import argument, op_name
+from autokernel.graphs.trace import Traced
+
+
+@dataclass
+class _Epilogue:
+    statements: list[str] = field(default_factory=list)
+    operands: dict[str, torch.dtype | None] = field(default_factory=dict)  # by the Python that gives each
+
+    def read(self, expression: str, element: torch.dtype | None) -> str:
+        self.operands.setdefault(expression, element)
+        return f"x{list(self.operands).index(expression)}[at]"
+
+
+class FusedForward(Forward):
+    """What depends on the weights alone, their packing above all, is done by an instance's first call."""
+
+    def __init__(
+        self, traced: Traced, signature: inspect.Signature, launches: Mapping[fx.Node, Fused], kernel: str
+    ) -> None:
+        super().__init__(traced, signature, {}, kernel, "cpu")
+        self.launches = launches
+        self.once = Forward(traced, signature, {}, kernel, "cpu")
+        self.prepared: dict[str, str] = {}  # what the first call leaves for the others, by name
+        self.fixed = set(traced.graph.graph.find_nodes(op="placeholder")) - set(self.inputs)
+        for node in traced.graph.graph.nodes:
+            if node not in launches and node.all_input_nodes and self.fixed.issuperset(node.all_input_nodes):
+                self.fixed.add(node)
+
+    def lines(self) -> list[str] | None:
+        body = super().lines()
+        if body is None or not self.prepared:
+            return None
+        first = [*self.once.body, "self._prepared = [", *(f"    {text}," for text in self.prepared.values()), "]"]
+        start = ['if not hasattr(self, "_prepared"):', *(f"    {line}" for line in first)]
+        return [*start, f"[{', '.join(self.prepared)}] = self._prepared", *body]
+
+    def name(self, node: fx.Node) -> Code:
+        if node in self.launches and node not in self.names:
+            self._launch(self.launches[node])
+        return super().name(node)
+
+    def _operand(self, node: fx.Node) -> str:
+        if node not in self.fixed:
+            return self.name(node)
+        self.prepared[f"fixed_{node.name}"] = self.once.name(node)
+        return f"fixed_{node.name}"
+
+    def _launch(self, fused: Fused) -> None:
+        first, outputs, epilogue = fused.products[0], fused.outputs, _Epilogue()
+        for node in fused.members:
+            epilogue.statements.append(f"Floats {node.name}_ = {self._value(node, fused, epilogue)};")
+        epilogue.statements += [f"y{index}.set(at, {node.name}_);" for index, node in enumerate(outputs)]
+        matrices = [factors(product)[1] for product in fused.products]
+        is_batched = self.kernel == "matmul" and len(shape(matrices[0])) > 2
+        packs = self.fixed.issuperset(matrices) and not is_batched
+        named = [(self.once if packs else self).name(matrix) for matrix in matrices]
+        listed = [Code(name + ".T" * (op_name(p) == "linear")) for name, p in zip(named, fused.products, strict=True)]
+        code = "".join(f"\n{' ' * 20}{statement}" for statement in epilogue.statements)
+        settings = [
+            f'"""{code}\n{" " * 16}"""',
+            str(dtype(first)),
+            f"operands={tuple(epilogue.operands.values())}",
+            f"outputs={tuple(map(dtype, outputs))}",
+            f"parts={len(matrices)}" if self.kernel == "matmul" else f"steps={_steps(first)}",
+            *[f"weights={listed}"] * packs,
+        ]
+        launcher = f"launch_{first.name}"
+        self.prepared[launcher] = f"{self.kernel.title()}({', '.join(settings)})"
+        arguments = [self.name(factors(first)[0]), "None" if packs else repr(listed), *epilogue.operands]
+        self.names |= {node: self.new_name(node) for node in outputs}
+        self.body.append(f"[{', '.join(self.names[node] for node in outputs)}] = {launcher}({', '.join(arguments)})")
+        for node in outputs:
+            if shape(node) != shape(first):
+                self.body.append(f"{self.names[node]} = {self.names[node]}.view({self._regrouped(node)})")
+            self.lay_out(node, tuple(range(len(shape(node)))))
+
+    def _regrouped(self, node: fx.Node) -> str:
+        if len(shape(node)) > 1 and any(shape(source)[:-1] == shape(node)[:-1] for source in self.inputs):
+            return f"{self.leading_sizes(node)}, -1"
+        return ", ".join(map(str, (-1, *shape(node)[1:])))
+
+    def _value(self, node: fx.Node, fused: Fused, epilogue: _Epilogue) -> str:
+        """The C++ for one vector of a member."""
+        sizes = shape(fused.products[0])
+
+        def read(source: fx.Node) -> str:
+            if source in fused.members:
+                return f"{source.name}_"
+            text = self._operand(source)
+            if node in fused.products and self.kernel == "convolution":
+                text += f".view(-1{', 1' * (len(sizes) - 2)})"
+            elif shape(node) != sizes and len(shape(source)) > 1:
+                text += ".flatten(0, -2)"
+            return epilogue.read(text, dtype(source))
+
+        if node in fused.products:
+            return spelled(_product_formula(node, fused.products.index(node)), node, read)
+        if op_name(node) in RESHAPES:
+            return read(node.all_input_nodes[0])
+        if op_name(node) == "batch_norm":
+            scale, shift = (epilogue.read(text, torch.float32) for text in self._folded(node))
+            return f"{read(node.all_input_nodes[0])} * {scale} + {shift}"
+        return spelled(formula(node) or "", node, read)
+
+    def _folded(self, norm: fx.Node) -> list[str]:
+        """The expressions for a batch norm's scale and shift."""
+        is_fixed = self.fixed.issuperset(norm.all_input_nodes[1:])
+        given = repr(fx.node.map_arg(norm.args[1:5], (self.once if is_fixed else self).name))[1:-1]
+        call = f"fold_batch_norm({given}, {argument(norm, 'eps')!r}, {len(shape(norm))})"
+        name = f"folded_{norm.name}"
+        if is_fixed:
+            self.prepared[name] = call
+        else:
+            self.body.append(f"{name} = {call}")
+        return [f"{name}[0]", f"{name}[1]"]
+
+
+def _product_formula(product: fx.Node, part: int) -> str:
+    sums = f"sums[{part}]"
+    if op_name(product) in ("addmm", "baddbmm"):
+        sums += " * {alpha}" * (argument(product, "alpha") != 1)
+        beta = argument(product, "beta")
+        return sums if beta == 0 else f"{sums} + {{self}}" + " * {beta}" * (beta != 1)
+    return sums if argument(product, "bias") is None else f"{sums} + {{bias}}"
+
+
+def _steps(convolution: fx.Node) -> list[tuple[int, ...]]:
+    """The stride, padding and dilation of each dimension. One value stands for all."""
+    count = len(shape(convolution)) - 2
+    given = [list(argument(convolution, name)) for name in ("stride", "padding", "dilation")]
+    return [tuple(values[dim % len(values)] for values in given) for dim in range(count)]

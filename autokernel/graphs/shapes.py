@@ -1,0 +1,83 @@
+"""Reads `--input-shape`, and draws inputs for it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from autokernel.errors import InputError
+from autokernel.graphs.load import Arguments, blame
+from autokernel.records import ModelFile
+
+MAX_INPUT_ELEMENTS = 2**33
+MAX_WORKLOADS = 16
+_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+_SHAPE = re.compile(r"(?:(?P<name>[A-Za-z_]\w*)=)?[(\[]?(?P<sizes>\d+(?:[,x]\d+)*),?[)\]]?(?::(?P<dtype>[\w.]+))?")
+_RANGE = re.compile(r"(\d+)\s*\.\.\s*(\d+)")
+_HELP = "Write it as 8,128, as 1,16..512 or as 'ids=1,128:int64;mask=1,128'."
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One input of a call."""
+
+    name: str | None
+    sizes: tuple[int, ...]
+    dtype: torch.dtype | None
+
+    def draw(self, like: object = None) -> torch.Tensor:
+        """Random values. `like` is the model's own example of this input, which gives a dtype and a range of ids."""
+        example = like if isinstance(like, torch.Tensor) else None
+        dtype = self.dtype or (torch.float32 if example is None else example.dtype)
+        with blame(InputError, f"Cannot make a tensor of shape {list(self.sizes)}", "Use smaller sizes."):
+            if dtype.is_floating_point or dtype.is_complex:
+                return torch.randn(self.sizes).to(dtype)
+            if example is not None and example.dtype is dtype and example.numel() and not example.is_meta:
+                return example.flatten().cpu()[torch.randint(example.numel(), self.sizes)]
+            return torch.randint(0, 2, self.sizes).to(dtype)  # valid as ids, labels and masks alike
+
+
+def parse_dtype(text: str) -> torch.dtype:
+    name = text.lower().removeprefix("torch.")
+    dtype = getattr(torch, _ALIASES.get(name, name), None)
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"{text!r} is not a dtype.", "Use a name such as float32, bfloat16, float16 or int64.")
+    return dtype
+
+
+def workloads_of(file: ModelFile) -> list[list[Shape]]:
+    """The calls that the command line asks for. A range gives two: its upper end and its lower end."""
+    texts = [text for text in (file.input_shape, *file.more_shapes) if text is not None]
+    ends = dict.fromkeys(_RANGE.sub(end, text) for text in texts for end in (r"\2", r"\1"))
+    if len(ends) > MAX_WORKLOADS:
+        raise InputError(f"{len(ends)} input shapes are too many for a run.", f"Give at most {MAX_WORKLOADS}.")
+    return [parse(text) for text in ends]
+
+
+def parse(text: str) -> list[Shape]:
+    shapes: list[Shape] = []
+    for part in "".join(text.split()).strip(";").split(";"):
+        found = _SHAPE.fullmatch(part)
+        if not found:
+            raise InputError(f"Cannot read {part!r} in --input-shape {text!r}.", _HELP)
+        sizes = tuple(int(size) for size in re.split("[,x]", found["sizes"]))
+        if not 0 < prod(sizes) <= MAX_INPUT_ELEMENTS:
+            raise InputError(f"--input-shape {part} has {prod(sizes):,} elements.", "A tensor may have 1 to 2^33.")
+        names = [shape.name for shape in shapes if shape.name]
+        if found["name"] in names or (names and not found["name"]):
+            raise InputError(f"{part!r} in --input-shape repeats a name, or has none after one that has.", _HELP)
+        shapes.append(Shape(found["name"], sizes, parse_dtype(found["dtype"]) if found["dtype"] else None))
+    return shapes
+
+
+def draw(shapes: Sequence[Shape], example: Arguments | None = None) -> Arguments:
+    example = example or Arguments()
+    by_position = dict(enumerate(example.args))
+    return Arguments(
+        tuple(shape.draw(by_position.get(index)) for index, shape in enumerate(shapes) if not shape.name),
+        {shape.name: shape.draw(example.kwargs.get(shape.name)) for shape in shapes if shape.name},
+    )

@@ -1,0 +1,163 @@
+"""Writes a library as a pip-installable package, and in the layout of Hugging Face's `kernels`."""
+
+from __future__ import annotations
+
+import base64
+import json
+import keyword
+import os
+import re
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from autokernel.errors import InputError
+from autokernel.graphs.load import read_source
+from autokernel.library.folder import MANIFEST, Library
+from autokernel.library.vendoring import splicer_files
+from autokernel.library.writing import check_writable, replace_files
+from autokernel.records import Record, digest
+
+LISTING = ".autokernel-files"  # what the last export wrote, which the next may replace
+_TEMPLATES = Path(__file__).parent / "templates"
+_NEEDED = ("torch", "pydantic")
+_TAKEN = {*_NEEDED, "autokernel", "cupy", "kernels", "numpy", "transformers", "triton", *sys.stdlib_module_names}
+_VERSION = r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?"
+
+
+class Packaging(Record):
+    """Where a library is to be written in other forms, and under what name."""
+
+    package: Path | None = None
+    hf_kernels: Path | None = None
+    package_name: str | None = None  # as it is imported
+    package_version: str | None = None
+
+    @property
+    def wanted(self) -> bool:
+        return self.package is not None or self.hf_kernels is not None
+
+
+def check_packaging(asked: Packaging) -> None:
+    """Refuse at once what would otherwise fail after the library was made."""
+    if not asked.wanted and (asked.package_name or asked.package_version):
+        raise InputError("There is no package to name.", "Add --package FOLDER or --hf-kernels FOLDER.")
+    if asked.package and asked.hf_kernels and asked.package.resolve() == asked.hf_kernels.resolve():
+        raise InputError("--package and --hf-kernels name the same folder.", "Give each its own.")
+    for flag, path in (("--package", asked.package), ("--hf-kernels", asked.hf_kernels)):
+        if path is not None:
+            check_writable(path, flag)
+    if asked.package_name is not None:
+        name = asked.package_name.replace("-", "_")
+        if not re.fullmatch(r"[a-z][a-z0-9_]{0,78}[a-z0-9]", name) or keyword.iskeyword(name) or name in _TAKEN:
+            raise InputError(
+                f"A package cannot be named {asked.package_name!r}.",
+                "Use lowercase letters, digits and _, as in my_kernels, and not the name of a module that Python has.",
+            )
+    if asked.package_version is not None and not re.fullmatch(_VERSION, asked.package_version, re.ASCII):
+        raise InputError(f"{asked.package_version!r} is not a package's version.", "Write it as 1.2.0 or 1.2.0rc1.")
+
+
+def write_packages(library: Library, asked: Packaging) -> Packaging:
+    """Write the forms that were asked for, and return where they are and what they are called."""
+    check_packaging(asked)
+    if not library.kernels:
+        raise InputError(
+            f"The library {library.path} has no kernels to package.", "Use torch.compile, or search for longer."
+        )
+    name = (asked.package_name or _default_name(library.manifest.model)).replace("-", "_")
+    module = _module_files(library)
+    build = digest(repr(module))[:8]
+    version = asked.package_version or f"0.1.0+k{build}"  # pip skips a wheel whose version it has already
+    folders = {}
+    if asked.package:
+        texts = {file: _render(file, library, name, version, hub=False) for file in ("pyproject.toml", "README.md")}
+        folders[asked.package] = texts | _under(name, module)
+    if asked.hf_kernels:
+        folders[asked.hf_kernels] = _hub_files(library, name, version, build, module)
+    plans = [(path, *_plan(path, files)) for path, files in folders.items()]
+    for path, files, earlier in plans:
+        replace_files(path, {LISTING: "".join(f"{file}\n" for file in files), **files}, earlier)
+    return Packaging(
+        package=asked.package and asked.package.absolute(),
+        hf_kernels=asked.hf_kernels and asked.hf_kernels.absolute(),
+        package_name=name,
+        package_version=version,
+    )
+
+
+def _default_name(model: str) -> str:
+    words = "_".join(re.findall(r"[a-z0-9]+", model.rpartition("/")[2].removesuffix(".py").lower()))[:60].strip("_")
+    return f"{words}_kernels" if words[:1].isalpha() else "_".join(filter(None, ["model", words, "kernels"]))
+
+
+def _module_files(library: Library) -> dict[str, str]:
+    """The importable module, which is the same in both forms."""
+    front = {"__init__.py": read_source(_TEMPLATES / "package_init.py")}
+    return front | _under("library", library.files) | _under("_autokernel", splicer_files())
+
+
+def _hub_files(library: Library, name: str, version: str, build: str, module: Mapping[str, str]) -> dict[str, str]:
+    target = library.manifest.target
+    device = "cpu" if target.gpu is None else "cuda" if target.arch.startswith("sm_") else "rocm"
+    hashes = {file: base64.b64encode(bytes.fromhex(digest(text))).decode() for file, text in module.items()}
+    fields = {
+        "name": name.replace("_", "-"),
+        "id": f"_{name}_{device}_{build}",  # its name in sys.modules, so it differs between builds
+        "version": max(1, int(re.split(r"\D", version)[0])),
+        "license": "other",
+        "python-depends": [],
+        "backend": {"type": device},
+        "digest": {"algorithm": "sha256", "files": hashes},
+    }
+    variant = {**module, "metadata.json": json.dumps(fields, indent=2) + "\n"}
+    readme = {"README.md": _render("README.md", library, name, version, hub=True)}
+    exact = {"build/.gitattributes": "* -text\n"}  # `kernels` checks each byte, so git must leave line endings alone
+    return readme | exact | _under(f"build/torch-{device}", variant)
+
+
+def _under(folder: str, files: Mapping[str, str]) -> dict[str, str]:
+    return {f"{folder}/{name}": text for name, text in files.items()}
+
+
+def _render(file: str, library: Library, name: str, version: str, hub: bool) -> str:
+    loader = FileSystemLoader(_TEMPLATES)
+    templates = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    templates.filters["toml"] = lambda value: json.dumps(_printable(value) if isinstance(value, str) else value)
+    templates.filters["code"] = lambda text: f"`{_printable(text).replace('`', '')}`"
+    return templates.get_template(f"{file}.jinja").render(
+        name=name,
+        version=version,
+        hub=hub,
+        manifest=library.manifest,
+        backends={entry.backend.value for entry in library.manifest.kernels},
+        dependencies=_dependencies(),
+    )
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[^ -~]", "?", text)
+
+
+def _dependencies() -> list[str]:
+    """What the copied splicer imports, in the versions that this release supports. Never autokernel itself."""
+    try:
+        own = metadata.requires("autokernel") or []
+    except metadata.PackageNotFoundError:
+        own = []
+    return [next((each for each in own if re.match(rf"{name}[<>=~ ]", each)), name) for name in _NEEDED]
+
+
+def _plan(path: Path, files: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+    """The files to write, and those of an earlier export. The user's own README stays, and so does all else."""
+    listing = path / LISTING
+    earlier = listing.read_text(encoding="utf-8", errors="replace").splitlines() if listing.is_file() else []
+    own = [name for name in files if name not in earlier and os.path.lexists(path / name)]
+    if clashes := [name for name in own if name != "README.md"]:
+        raise InputError(f"{path / clashes[0]} exists, and no export wrote it.", "Give a new or empty folder.")
+    if (path / MANIFEST).exists():
+        raise InputError(f"{path} holds a library.", "Give the package a folder of its own.")
+    return {name: text for name, text in files.items() if name not in own}, earlier

@@ -1,0 +1,36 @@
+"""Copies the part of autokernel that applies a library, so that an exported package does not depend on the rest."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from autokernel.graphs.load import read_source
+
+_ROOT = Path(__file__).parents[1]
+_OWN_IMPORT = re.compile(r"^( *)from autokernel\b\.?", re.MULTILINE)
+
+
+def splicer_files() -> dict[str, str]:
+    """`apply`, `hits` and all that they import, with relative imports: the copy works under any name."""
+    files = {"__init__.py": '"""The part of autokernel that puts a library\'s kernels into a model."""\n'}
+    waiting = [Path("library/apply.py"), Path("library/counts.py")]
+    while waiting:
+        file = waiting.pop()
+        if file.as_posix() not in files:
+            source = read_source(_ROOT / file)
+            files[file.as_posix()] = _OWN_IMPORT.sub(rf"\1from {'.' * len(file.parts)}", source)
+            waiting += [*(folder / "__init__.py" for folder in file.parents), *_imported(source)]
+            for table in (_ROOT / file).parent.glob("*.toml"):
+                files[table.relative_to(_ROOT).as_posix()] = table.read_text(encoding="utf-8")
+    return dict(sorted(files.items()))
+
+
+def _imported(source: str) -> Iterator[Path]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module and node.module.partition(".")[0] == "autokernel":
+            module = Path(*node.module.split(".")[1:])
+            for stem in (module, *(module / alias.name for alias in node.names)):
+                yield from (file for file in (Path(f"{stem}.py"), stem / "__init__.py") if (_ROOT / file).is_file())

@@ -1,0 +1,243 @@
+"""The pool: a queue of requests, and a thread for each device that takes them. Imports no torch."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from autokernel.errors import Crashed, MachineError, NodeLost
+from autokernel.pool.work import Device, Request, Worker
+from autokernel.pool.workers import Inline
+from autokernel.records import Status, Target, Task, Verdict
+
+log = logging.getLogger(__name__)
+
+MOST_LOSSES = 2  # work under which this many nodes were lost is taken for the cause
+
+
+@dataclass(eq=False)
+class _Item:
+    request: Request
+    key: Hashable
+    future: Future[Any] = field(default_factory=Future)
+    since: float = field(default_factory=time.monotonic)
+    lost: list[str] = field(default_factory=list)  # the devices that went down under it
+
+
+@dataclass(eq=False)
+class _Seat:
+    worker: Worker
+    compiles: bool = False  # it has no device, and only inspects
+    item: _Item | None = None
+    last: Hashable = None
+    keys: set[Hashable] = field(default_factory=set)  # whose baselines it may have warm
+    inbox: queue.SimpleQueue[_Item | None] = field(default_factory=queue.SimpleQueue)
+    stop: threading.Event = field(default_factory=threading.Event)
+    thread: threading.Thread | None = None
+
+
+class Pool:
+    """Devices of one kind. A request runs whole on one of them, so a candidate and its baselines share a device.
+
+    Any thread may ask. Each request is answered once, even if it had to be done again.
+    """
+
+    def __init__(
+        self,
+        workers: Iterable[Worker],
+        compilers: Iterable[Worker] = (),
+        *,
+        target: Target | None = None,
+        harness: Callable[[], AbstractContextManager[Any]] | None = None,
+        patience: float = 0.0,
+    ) -> None:
+        """`harness` opens one in this process. When the last device is lost, work waits `patience` seconds for more."""
+        self._seats = [*map(_Seat, workers), *(_Seat(each, compiles=True) for each in compilers)]
+        self.device: Device = self._seats[0].worker.device
+        self.target = target or self.device.target
+        self._harness, self._patience = harness, patience
+        self._waiting: deque[_Item] = deque()
+        self._lock = threading.RLock()
+        self._failure: BaseException | None = None
+        self._timer: threading.Timer | None = None
+
+    @property
+    def remote(self) -> bool:
+        return self._harness is None
+
+    @property
+    def alone(self) -> bool:
+        """Whether it is one device of this machine, which needs no pool between it and its user."""
+        return not self.remote and len(self.devices) == 1
+
+    @property
+    def devices(self) -> list[Device]:
+        with self._lock:
+            return [seat.worker.device for seat in self._seats if not seat.compiles]
+
+    @property
+    def slots(self) -> int:
+        """How many requests can be under way at once."""
+        return max(len(self._seats), 1)
+
+    def add(self, worker: Worker) -> None:
+        with self._lock:
+            if self._failure is None:
+                if self._timer:
+                    self._timer.cancel()
+                self._seats.append(_Seat(worker))
+                self._dispatch()
+                return
+        worker.close()
+
+    def submit(self, request: Request, key: Hashable = None) -> Future[Any]:
+        """Requests with one `key`, by default those on one task, go to the same device while it is free."""
+        item = _Item(request, request.task if key is None else key)
+        with self._lock:
+            if self._failure:
+                raise self._failure
+            inline = next((seat for seat in self._suited(request) if isinstance(seat.worker, Inline)), None)
+            if inline is None:
+                self._waiting.append(item)
+                self._dispatch()
+                return item.future
+        item.future.set_result(inline.worker.do(request, inline.stop))
+        return item.future
+
+    def begin_check(self, task: Task, source: str, *, timeout: float | None = None, **options: bool) -> Future[Verdict]:
+        """`options` are those of `Harness.check`."""
+        return self.submit(Request("check", task, (source,), options, timeout))
+
+    def begin_inspect(self, task: Task, source: str) -> Future[Verdict]:
+        return self.submit(Request("inspect", task, (source,)))
+
+    def check(self, task: Task, source: str, *, timeout: float | None = None, **options: bool) -> Verdict:
+        return self.begin_check(task, source, timeout=timeout, **options).result()
+
+    @contextmanager
+    def here(self) -> Iterator[Any]:
+        """A harness in this process, alone on the first device, for a model that lives here. Not for a cluster."""
+        assert self._harness is not None
+        self._halt()  # the workers' warm baselines hold memory that a whole model may need
+        with self._harness() as harness:
+            yield harness
+
+    def close(self) -> None:
+        self._fail(CancelledError())
+        self._halt()
+
+    def _suited(self, request: Request) -> list[_Seat]:
+        compiles = request.what == "inspect" and any(seat.compiles for seat in self._seats)
+        return [seat for seat in self._seats if seat.compiles == compiles]
+
+    def _dispatch(self) -> None:
+        for item in list(self._waiting):
+            free = [seat for seat in self._suited(item.request) if seat.item is None and not seat.stop.is_set()]
+            if not free:
+                continue
+            self._waiting.remove(item)
+            if item.future.running() or item.future.set_running_or_notify_cancel():
+                seat = min(free, key=lambda each: (each.last != item.key, item.key not in each.keys, len(each.keys)))
+                seat.item, seat.last = item, item.key
+                seat.keys.add(item.key)
+                seat.inbox.put(item)
+                if seat.thread is None:
+                    seat.thread = threading.Thread(target=self._serve, args=(seat,), daemon=True)
+                    seat.thread.start()
+
+    def _serve(self, seat: _Seat) -> None:
+        try:
+            while item := seat.inbox.get():
+                value, error = None, None
+                try:
+                    value = _do(seat, item)
+                except NodeLost as loss:
+                    self._lose(seat, item, loss)
+                    return
+                except BaseException as failure:  # raised again on the thread that asked
+                    error = failure
+                with self._lock:  # first, so that the asker's next request finds its device free
+                    seat.item = None
+                    self._dispatch()
+                if error:
+                    item.future.set_exception(error)
+                else:
+                    item.future.set_result(value)
+        finally:
+            seat.worker.close()
+
+    def _lose(self, seat: _Seat, item: _Item, loss: NodeLost) -> None:
+        name = seat.worker.device.name
+        item.lost += [name] * loss.at_work
+        hopeless = len(item.lost) >= MOST_LOSSES
+        log.warning("%s was lost. Its work is %s.", name, "not tried again" if hopeless else "done again")
+        with self._lock:
+            self._seats.remove(seat)
+            if hopeless:
+                _give_up(item)
+            elif self._failure:
+                item.future.set_exception(self._failure)
+            else:
+                self._waiting.appendleft(item)
+            self._dispatch()
+            if not self.devices and not self._failure:
+                self._timer = threading.Timer(self._patience, self._fail_if_empty, [loss])
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _fail_if_empty(self, loss: NodeLost) -> None:
+        with self._lock:
+            if not self.devices:
+                cause = f"Every {self.target.name} device was lost. The last: {loss.cause}"
+                self._fail(MachineError(cause, "Look at the cluster with `ray status`."))
+
+    def _fail(self, failure: BaseException) -> None:
+        with self._lock:
+            self._failure = self._failure or failure
+            if self._timer:
+                self._timer.cancel()
+            while self._waiting:
+                future = self._waiting.popleft().future
+                if future.running() or future.set_running_or_notify_cancel():
+                    future.set_exception(failure)
+
+    def _halt(self) -> None:
+        """End the work in hand, and the workers' processes. A local worker starts again when it is needed."""
+        with self._lock:
+            seats = list(self._seats)
+            for seat in seats:
+                seat.stop.set()
+                if seat.thread:
+                    seat.inbox.put(None)
+        for seat in seats:
+            if seat.thread:
+                seat.thread.join()
+            else:
+                seat.worker.close()
+            seat.thread, seat.keys, seat.stop = None, set(), threading.Event()
+        with self._lock:
+            self._dispatch()
+
+
+def _do(seat: _Seat, item: _Item) -> Any:
+    value = seat.worker.do(item.request.after(time.monotonic() - item.since), seat.stop)
+    named = isinstance(value, Verdict) and not seat.compiles
+    return value.model_copy(update={"device": seat.worker.device.name}) if named else value
+
+
+def _give_up(item: _Item) -> None:
+    """Where a candidate ran, that is its verdict, so that a resumed run does not take more nodes down with it."""
+    what = f"was lost with its node on {' and then on '.join(item.lost)}"
+    if item.request.task and item.request.args:
+        reason = f"The process that judged it {what}, so it was not tried again."
+        item.future.set_result(Verdict(status=Status.RUNTIME_ERROR, reason=reason, stage="node"))
+    else:
+        item.future.set_exception(Crashed.of(Status.RUNTIME_ERROR, what))

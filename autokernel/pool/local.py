@@ -1,0 +1,98 @@
+"""This machine as a pool: a worker for each GPU of the target's kind, or one for its processor."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from autokernel.hardware import cpu, nvml, targets
+from autokernel.harness import sandbox
+from autokernel.pool.core import Pool
+from autokernel.pool.work import Device, Make, Worker
+from autokernel.pool.workers import Compiler, Inline, Subprocess
+from autokernel.records import HarnessSettings, Target, digest
+
+_CORES_EACH = 2  # that a GPU's worker, or a compiler, keeps busy
+_COMPILERS_PER_GPU = 2
+
+
+def describe(target: Target) -> Device:
+    """A device of this host."""
+    if target.gpu:
+        return Device(name=target.device or "cpu", target=target)
+    import torch
+
+    threads = torch.get_num_threads()
+    return Device(name="cpu", target=target, threads=threads, cpu=cpu.describe(threads))
+
+
+def describe_for_a_driver(target: Target) -> Device:
+    """With what only a cluster needs. Nodes that are given different cores of one host have different CPUs."""
+    lock = f"gpu-{nvml.identity(target)}" if target.gpu else f"cpu-{digest(repr(cpu.cores()))[:12]}"
+    return describe(target).model_copy(update={"lock": lock, "gaps": tuple(sandbox.gaps())})
+
+
+def is_pinned(name: str | None) -> bool:
+    return re.fullmatch(r"cuda:[0-9]+", (name or "").strip().lower()) is not None
+
+
+@contextmanager
+def open_local(target: Target, settings: HarnessSettings, make: Make, pinned: bool, isolated: bool) -> Iterator[Pool]:
+    """A lone device's harness runs in this process, unless it must be `isolated` from what a task may do.
+
+    That is for a suite, which has one request under way for each device, and so nothing to compile ahead.
+    """
+    gpus = target.gpu is not None and target.present
+    others = [each for each in targets.present_gpus() if _is_twin(each, target)] if gpus and not pinned else []
+    devices = [describe(each) for each in (target, *others)]
+    with ExitStack() as stack:
+        workers: list[Worker]
+        harness: Callable[[], AbstractContextManager[Any]]
+        if others or isolated:
+            workers = [_in_a_process(device, settings, make) for device in devices]
+            harness = partial(_visit, make, target, settings)
+        else:
+            own = stack.enter_context(make(target, settings))
+            workers, harness = [Inline(devices[0], own)], partial(nullcontext, own)
+        compilers = _compilers(devices, settings, make) if gpus and not isolated else []
+        yield stack.enter_context(closing(Pool(workers, compilers, target=target, harness=harness)))
+
+
+@contextmanager
+def _visit(make: Make, target: Target, settings: HarnessSettings) -> Iterator[Any]:
+    """A harness in this process, on a device whose worker needs the memory afterwards."""
+    from autokernel.harness.devices import device_of  # here, since it imports torch
+
+    with make(target, settings) as harness:
+        yield harness
+    device_of(target).release()
+
+
+def _is_twin(other: Target, target: Target) -> bool:
+    return other.device != target.device and other.model_copy(update={"device": target.device}) == target
+
+
+def _visible_variable() -> str:
+    return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+
+
+def _in_a_process(device: Device, settings: HarnessSettings, make: Make) -> Worker:
+    """A GPU's worker sees no other, so that a task that says `.cuda()` cannot disturb a neighbour."""
+    if device.target.gpu is None or device.target.device is None:
+        return Subprocess(device, settings, make)
+    index, variable = device.target.device.removeprefix("cuda:"), _visible_variable()
+    visible = os.environ[variable].split(",")[int(index)] if os.environ.get(variable) else index
+    alone = device.model_copy(update={"target": device.target.model_copy(update={"device": "cuda:0"})})
+    return Subprocess(alone, settings, make, {variable: visible.strip()})
+
+
+def _compilers(gpus: list[Device], settings: HarnessSettings, make: Make) -> list[Worker]:
+    """Workers on the spare cores, which compile for the GPU as if it were absent."""
+    count = min(_COMPILERS_PER_GPU * len(gpus), len(cpu.cores()) // _CORES_EACH - len(gpus))
+    device = describe(gpus[0].target.model_copy(update={"device": None}))
+    unlocked = settings.model_copy(update={"lock_clocks": False})
+    return [Compiler(device, unlocked, make, {_visible_variable(): ""}) for _ in range(count)]

@@ -1,0 +1,72 @@
+"""A node's side of a cluster. It runs in a Ray actor, which keeps one device's worker in a process of its own.
+
+So a task that crashes ends that process, and only the loss of the actor counts as the loss of the node.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from threading import Event
+from typing import Any
+
+from autokernel.errors import AutokernelError
+from autokernel.pool import parcel, serving
+from autokernel.pool.process import Process
+from autokernel.pool.turns import turn
+from autokernel.pool.work import Device, Make, Request
+from autokernel.pool.workers import Subprocess
+from autokernel.records import HarnessSettings, Status, Verdict
+
+
+@dataclass(frozen=True)
+class Begin:
+    """The first message. Its answer is the Device."""
+
+    gpu: bool
+    settings: HarnessSettings
+    make: Make
+    env: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Order:
+    request: Request
+    files: Mapping[str, bytes]  # that its task imports
+
+
+class Node:
+    _worker: Subprocess
+
+    def __init__(self) -> None:
+        self._warnings = serving.Warnings()
+
+    def serve(self, packed: bytes) -> bytes:
+        """Both ways go as bytes, so that no other part of the cluster needs autokernel."""
+        message, value, error = pickle.loads(packed), None, None
+        try:
+            value = self._begin(message) if isinstance(message, Begin) else self._do(message)
+        except AutokernelError as failure:
+            error = failure
+        return pickle.dumps(serving.Answer(value, error, warnings=self._warnings.take()))
+
+    def _begin(self, begin: Begin) -> Device:
+        child = Process(serving.__name__, begin.env)
+        child.send("cuda" if begin.gpu else "cpu")
+        device: Device = child.greeting()
+        self._worker = Subprocess(device, begin.settings, begin.make, begin.env, child)
+        given = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES") or "0"  # by Ray
+        return device.model_copy(update={"name": f"cuda:{given}" if begin.gpu else "cpu"})
+
+    def _do(self, order: Order) -> Any:
+        request, task = order.request, order.request.task
+        request = replace(request, task=task and parcel.place(task, order.files))
+        with ExitStack() as stack:
+            try:
+                waited = stack.enter_context(turn(self._worker.device.lock, request.timeout if task else None))
+            except TimeoutError:
+                return Verdict(status=Status.TIMEOUT, reason="The run's time ended before the device was free.")
+            return self._worker.do(request.after(waited), Event())

@@ -1,0 +1,39 @@
+"""The two steps that need the whole model on the device, for a device that is on a cluster's node.
+
+The driver loads the model, since its files and its downloads are there, and sends it pickled.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from autokernel.errors import ModelError
+from autokernel.graphs.load import blame
+from autokernel.graphs.workload import Workload
+from autokernel.harness import gate, shipping
+from autokernel.harness.core import Harness
+from autokernel.profiler import ranking
+from autokernel.records import Confirmation, Profile, Task, Winner
+
+
+def profile(harness: Harness, packed: bytes, seconds: float) -> tuple[Profile, list[Task]]:
+    """The regions' files are the node's, so their tasks come back too."""
+    workload, precision = _unpacked(packed, harness), harness.settings.precision
+    with tempfile.TemporaryDirectory(prefix="autokernel-tasks-") as folder:
+        found = ranking.profile(workload, harness.target, harness, Path(folder), precision=precision, seconds=seconds)
+        return found, [Task(name=each.name, source=each.task.read_text(encoding="utf-8")) for each in found.regions]
+
+
+def confirm(
+    harness: Harness, packed: bytes, winners: Sequence[Winner], found: Profile, timeout: float | None = None
+) -> Confirmation:
+    seconds = float("inf") if timeout is None else timeout
+    return gate.confirm(_unpacked(packed, harness), winners, found, harness, seconds, lambda _: None)
+
+
+def _unpacked(packed: bytes, harness: Harness) -> Workload:
+    with blame(ModelError, "The model does not load on the node", "Install there the packages that it imports."):
+        workload: Workload = shipping.unpack(packed, harness.target.device if harness.target.gpu else None)
+    return workload

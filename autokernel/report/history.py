@@ -1,0 +1,141 @@
+"""What a run's search did, gathered in one pass over its database. Of the sources, only the elites' are held."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from autokernel.agents.archive import Archive
+from autokernel.records import Status
+from autokernel.store import Attempt, Outcome, Run, StoredTask
+
+LONGEST_REASON = 3000
+
+
+@dataclass(frozen=True)
+class Step:
+    """One candidate, without its source."""
+
+    number: int  # among the run's, from 1
+    task: str
+    parent_id: int | None
+    proposer: str
+    note: str
+    status: Status | None  # None if the run stopped before its verdict
+    speedup: float | None  # over the faster baseline
+    kernel: bool  # right, with a custom kernel
+    win: bool  # beyond the noise, in a second check too
+    cost: float  # what the run had spent by then
+
+
+@dataclass
+class Failure:
+    """The rejections that differ only in their numbers."""
+
+    status: str
+    stage: str | None
+    example: str
+    tasks: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class Proposer:
+    candidates: int = 0
+    right: int = 0
+    wins: int = 0
+    calls: int = 0
+    unpriced_calls: int = 0
+    cost: float = 0.0
+
+
+@dataclass
+class History:
+    tasks: dict[int, StoredTask]
+    steps: dict[int, Step] = field(default_factory=dict)  # by attempt
+    archives: dict[str, Archive] = field(default_factory=lambda: defaultdict(Archive))
+    proposers: dict[str, Proposer] = field(default_factory=lambda: defaultdict(Proposer))
+    failures: dict[tuple[str, str], Failure] = field(default_factory=dict)
+
+    @property
+    def commonest_failures(self) -> list[Failure]:
+        return sorted(self.failures.values(), key=lambda each: -each.tasks.total())
+
+    @property
+    def failure_counts(self) -> list[tuple[str, int]]:
+        counts: Counter[str] = Counter()
+        for failure in self.failures.values():
+            counts[failure.status] += failure.tasks.total()
+        return counts.most_common()
+
+    def lineage(self, attempt_id: int) -> list[Step]:
+        """A candidate's ancestors in this run, and then the candidate."""
+        return list(self._ancestry(attempt_id))[::-1]
+
+    def _ancestry(self, attempt_id: int | None) -> Iterator[Step]:
+        while attempt_id is not None and (step := self.steps.get(attempt_id)):
+            yield step
+            attempt_id = step.parent_id
+
+
+def public_name(proposer: str) -> str:
+    """Without the URL or the arguments, which may hold a key: reports get passed around."""
+    return proposer.partition("@")[0].partition(" ")[0]
+
+
+def gather(run: Run) -> History:
+    history = History({stored.id: stored for stored in run.tasks()})
+    costs = _add_exchanges(history, run)
+    ids, totals, spent = list(costs), [0.0, *itertools.accumulate(costs.values())], 0.0
+    for attempt in run.attempts():
+        if attempt.task_id in history.tasks:  # a run that is still going may have added tasks since
+            spent = max(spent, totals[bisect.bisect_right(ids, attempt.exchange_id or 0)])
+            _add_attempt(history, attempt, spent)
+    return history
+
+
+def _add_exchanges(history: History, run: Run) -> dict[int, float]:
+    costs = {}
+    for exchange in run.exchanges():
+        reply, proposer = exchange.reply, history.proposers[public_name(exchange.call.model)]
+        costs[exchange.id] = reply.cost or 0.0
+        proposer.calls += 1
+        proposer.unpriced_calls += reply.cost is None
+        proposer.cost += costs[exchange.id]
+        if reply.outcome is not Outcome.ANSWERED and (stored := history.tasks.get(exchange.call.task_id)):
+            _add_failure(history, stored.task.name, f"LLM reply: {reply.outcome}", None, reply.detail)
+    return costs
+
+
+def _add_attempt(history: History, attempt: Attempt, cost: float) -> None:
+    stored, verdict = history.tasks[attempt.task_id], attempt.latest
+    right = verdict is not None and verdict.ok
+    history.steps[attempt.id] = step = Step(
+        number=len(history.steps) + 1,
+        task=stored.task.name,
+        parent_id=attempt.parent_id,
+        proposer=public_name(attempt.candidate.proposer),
+        note=attempt.candidate.note[:300],
+        status=verdict.status if verdict else None,
+        speedup=verdict.speedup.headline if verdict and right else None,
+        kernel=bool(verdict and right and verdict.custom_kernels),
+        win=bool(verdict and verdict.win and (attempt.confirmation or attempt.id == stored.best_id)),
+        cost=cost,
+    )
+    proposer = history.proposers[step.proposer]
+    proposer.candidates += 1
+    proposer.right += right
+    proposer.wins += step.win
+    if right:
+        history.archives[step.task].add(attempt)
+    elif verdict:
+        _add_failure(history, step.task, verdict.status.value, verdict.stage, verdict.reason or "")
+
+
+def _add_failure(history: History, task: str, status: str, stage: str | None, reason: str) -> None:
+    kind = re.sub(r"\d[\d.e+-]*", "0", reason.strip().partition("\n")[0][:200])
+    failure = history.failures.setdefault((status, kind), Failure(status, stage, reason.strip()[:LONGEST_REASON]))
+    failure.tasks[task] += 1

@@ -1,0 +1,80 @@
+"""Finds the suite that a name or a folder stands for, and the problems of it that were asked for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from autokernel.errors import InputError
+from autokernel.suites import hgemm, kernelbench, own, sol
+from autokernel.suites.problems import Problem, Suite, read_folder
+
+BUNDLED: dict[str, Callable[[], Suite]] = {name: partial(own.suite, name) for name in own.NAMES} | {
+    "hgemm": hgemm.suite
+}
+
+
+def locate(name: str) -> str:
+    """A bundled suite's name, or else a path that holds from any directory. Write ./core for a folder of that name."""
+    return name if name in BUNDLED else str(Path(name).absolute())
+
+
+def read_suite(
+    name: str,
+    levels: Sequence[int] = (),
+    problems: str | None = None,
+    usual: Sequence[int] = (),
+    apart: Sequence[Path] = (),
+) -> Suite:
+    """Without `levels`, those of `usual` that the suite has, or else its first three. No task lies in `apart`."""
+    suite = BUNDLED[name]() if name in BUNDLED else _read_path(Path(name), apart)
+    if not suite.problems:
+        raise InputError(f"{name} holds no task.", "A task is a Python file with `Model` and `get_inputs()`.")
+    chosen = _of_levels(suite, levels, usual or kernelbench.USUAL_LEVELS)
+    return replace(suite, problems=chosen if problems is None else _subset(chosen, problems))
+
+
+def _read_path(path: Path, apart: Sequence[Path]) -> Suite:
+    try:
+        if not path.is_dir():
+            raise InputError(
+                f"{path} is neither a folder nor a bundled suite.",
+                f"Give a folder of tasks, a checkout of KernelBench or SOL-ExecBench, or one of: {', '.join(BUNDLED)}.",
+            )
+        return kernelbench.read(path) or sol.read(path) or read_folder(path, apart)
+    except OSError as failure:
+        raise InputError(f"Cannot read {failure.filename or path}: {failure.strerror}.") from None
+
+
+def _of_levels(suite: Suite, levels: Sequence[int], usual: Sequence[int]) -> list[Problem]:
+    found = sorted({problem.level for problem in suite.problems if problem.level is not None})
+    if missing := [level for level in levels if level not in found]:
+        fix = f"Its levels are {', '.join(map(str, found))}." if found else "It has no levels: leave out --level."
+        raise InputError(f"{suite.name} has no level {missing[0]}.", fix)
+    wanted = levels or [level for level in found if level in usual] or found
+    return [problem for problem in suite.problems if problem.level is None or problem.level in wanted]
+
+
+def _subset(problems: Sequence[Problem], text: str) -> list[Problem]:
+    chosen: set[str] = set()
+    for part in map(str.strip, text.split(",")):
+        if span := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part):
+            named = {each.name for each in problems if int(span[1]) <= each.number <= int(span[2] or span[1])}
+        else:
+            named = {each.name for each in problems if any(fnmatchcase(name, part) for name in _names(each))}
+        if not named:
+            numbers = [problem.number for problem in problems]
+            raise InputError(
+                f"--problems {part!r} matches no problem.",
+                f"Give numbers from {min(numbers)} to {max(numbers)}, ranges or names, such as 1-10,19,'*Softmax*'.",
+            )
+        chosen |= named
+    return [problem for problem in problems if problem.name in chosen]
+
+
+def _names(problem: Problem) -> tuple[str, str]:
+    return problem.name, problem.name.rpartition("/")[2]

@@ -1,0 +1,50 @@
+"""What a suite run's LLM calls will cost, before any is made."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from autokernel.agents.llm import Llm
+from autokernel.agents.llm.prices import Tokens
+from autokernel.agents.llm.transport import estimate_tokens
+from autokernel.bench_records import Estimate
+from autokernel.report.figures import figure
+from autokernel.suites.plan import Plan
+from autokernel.suites.problems import Problem
+
+# Assumptions, which the estimate states.
+_PROMPT_TOKENS = 4000  # besides the task: the contract, the backend's guide and a kernel to improve
+_REPLY_TOKENS = 3000
+_CALLS_PER_PROPOSAL = 2  # with plans and repairs
+
+
+def estimate(plan: Plan, problems: Sequence[Problem], llms: Sequence[Llm]) -> Estimate:
+    searches = len(problems) * (plan.samples or 1)
+    if not llms:
+        return Estimate(
+            searches=searches, calls=0, cost=0.0, most_cost=0.0, text="No LLM is used, so it costs nothing."
+        )
+    budget, share = plan.settings.budget, plan.share(searches)
+    each = _CALLS_PER_PROPOSAL * (1 + plan.settings.search.patience)
+    calls = searches * min(each, share.max_attempts or each)
+    calls = calls if budget.max_attempts is None else min(calls, budget.max_attempts)
+    prompt = _PROMPT_TOKENS + round(fmean(estimate_tokens(problem.task.source) for problem in problems))
+    reply = min(_REPLY_TOKENS, *(llm.output_tokens for llm in llms))
+    prices = [llm.tariff(Tokens(prompt, reply)) for llm in llms if llm.tariff]
+    cost = calls * fmean(prices) if len(prices) == len(llms) else None
+    if cost is not None and budget.max_cost is not None:
+        cost = min(cost, budget.max_cost)
+
+    amount = "an unknown cost (see --price)" if cost is None else f"about ${figure(cost)}"
+    limit = "Only --max-cost sets a limit." if budget.max_cost is None else f"The limit is ${budget.max_cost:g}."
+    parts = [
+        f"{figure(share.minutes)} minutes",
+        *([] if share.max_cost is None else [f"${figure(share.max_cost)}"]),
+        *([] if share.max_attempts is None else [f"{share.max_attempts} attempts"]),
+    ]
+    text = (
+        f"Estimate: {amount}, for {calls} calls of {prompt} tokens in and {reply} out. {limit} "
+        f"Each of the {searches} searches may use {', '.join(parts)}."
+    )
+    return Estimate(searches=searches, calls=calls, cost=cost, most_cost=budget.max_cost, text=text)

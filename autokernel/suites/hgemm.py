@@ -1,0 +1,66 @@
+"""Float16 products on a grid of 1,000 shapes, timed against `torch.matmul` back to back and after random waits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+from autokernel.bundled import TASKS
+from autokernel.errors import InputError
+from autokernel.graphs.load import read_source, read_task
+from autokernel.graphs.sizes import resize
+from autokernel.harness.core import Harness
+from autokernel.records import Task, Verdict
+from autokernel.suites.problems import Key, Problem, Solution, Suite
+
+SIDES = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384)
+MEAN_WAIT = 0.01  # seconds: a server that gets 100 requests a second
+FOR_ALL_SHAPES = "hgemm.py"
+_RULES = (
+    "The baseline is torch.matmul. The kernel may be specialised to this one shape. "
+    "On the zeros and ones of get_exact_inputs() its result must be exact."
+)
+
+
+class HgemmHarness(Harness):
+    def check(
+        self,
+        task: Task,
+        source: str,
+        *,
+        timed: bool = True,
+        fresh: bool = False,
+        compile: bool = True,
+        timeout: float | None = None,
+    ) -> Verdict:
+        """`torch.matmul` is the only baseline."""
+        return super().check(task, source, timed=timed, fresh=fresh, compile=False, timeout=timeout)
+
+
+def time_as_server(harness: Harness, task: Task, source: str) -> Verdict:
+    return harness.time_as_server(task, source, MEAN_WAIT)
+
+
+def suite() -> Suite:
+    template = read_task(TASKS / "hgemm.py")
+    shapes = enumerate(product(SIDES, repeat=3), start=1)
+    problems = [Problem(task=at_shape(template, *shape), number=number, rules=_RULES) for number, shape in shapes]
+    return Suite("hgemm", problems, harness=HgemmHarness, server=time_as_server, read_solutions=read_solutions)
+
+
+def at_shape(template: Task, m: int, n: int, k: int) -> Task:
+    return Task(name=f"hgemm_{m}_{n}_{k}", source=resize(template, {"M": m, "N": n, "K": k}).source)
+
+
+def read_solutions(folder: Path, problems: Sequence[Problem]) -> dict[Key, Solution]:
+    """`hgemm_M_N_K.py` answers one shape, and `hgemm.py` all the others."""
+    found = {}
+    for problem in problems:
+        paths = (folder / f"{problem.name}.py", folder / FOR_ALL_SHAPES)
+        if path := next(filter(Path.exists, paths), None):
+            try:
+                found[problem.name, 0] = Solution(source=read_source(path), label=path.name)
+            except InputError as error:
+                found[problem.name, 0] = Solution(label=path.name, unreadable=error.cause)
+    return found

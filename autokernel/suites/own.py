@@ -1,0 +1,24 @@
+"""The suites in `tasks/`. Each file is two problems, which differ in the line that sets `DTYPE`."""
+
+from __future__ import annotations
+
+import re
+
+from autokernel.bundled import TASKS
+from autokernel.records import Task
+from autokernel.suites.problems import Problem, Suite, read_folder
+
+NAMES = ("core", "scenarios")
+DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+_DTYPE_LINE = re.compile(r"^DTYPE = torch\.\w+$", re.MULTILINE)
+
+
+def suite(name: str) -> Suite:
+    files = read_folder(TASKS / name).problems
+    tasks = [in_dtype(file.task, suffix) for file in files for suffix in DTYPES]
+    return Suite(name, [Problem(task=task, number=number) for number, task in enumerate(tasks, start=1)])
+
+
+def in_dtype(task: Task, suffix: str) -> Task:
+    """It has no path, since the file may hold the other dtype."""
+    return Task(name=f"{task.name}_{suffix}", source=_DTYPE_LINE.sub(f"DTYPE = torch.{DTYPES[suffix]}", task.source))

@@ -1,0 +1,100 @@
+"""A suite run's settings, and each problem's share of its budget. Imports no torch."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from autokernel.agents.settings import Budget, SearchSettings
+from autokernel.bench_records import Rules
+from autokernel.errors import InputError
+from autokernel.records import Record, Target
+from autokernel.settings import DEFAULT_MINUTES, RunSettings
+
+MAX_SAMPLES = 1000
+# The part of --minutes that the searches share. The rest is for starting processes, for checks that run over, and
+# under another's rules for the stricter verdicts.
+_SHARED_TIME = {Rules.AUTOKERNEL: 0.9, Rules.KERNELBENCH: 0.7}
+
+
+class Plan(Record):
+    """All that it takes to resume a suite's run."""
+
+    suite: str  # a bundled suite's name, or a folder
+    levels: tuple[int, ...] = ()
+    problems: str | None = None
+    solutions: Path | None = None
+    reference: bool = False  # judge each problem's own `Model` as its solution
+    shrink: bool = False
+    timed: bool = True
+    protocol: Rules = Rules.AUTOKERNEL
+    llm_only: bool = False
+    samples: int | None = None  # None: one, or as many as --solutions has
+    tune: bool | None = None  # None: only with an LLM, or with a budget to spend
+    lanes: int = 1  # problems under way at once when the run began; its shares of the time stay the same on a resume
+    settings: RunSettings = RunSettings(budget=Budget())
+
+    @property
+    def mode(self) -> Literal["search", "solutions", "reference"]:
+        return "solutions" if self.solutions else "reference" if self.reference else "search"
+
+    @property
+    def tunes(self) -> bool:
+        search, budget = self.settings.search, self.settings.budget
+        if self.llm_only or not self.timed or self.mode != "search":
+            return False
+        funded = bool(search.llm) or budget.minutes is not None or budget.max_attempts is not None
+        return search.tuner and funded if self.tune is None else self.tune
+
+    def search(self, sample: int) -> SearchSettings:
+        """Samples are independent: each has a seed of its own, and none starts from another's winner."""
+        search = self.settings.search
+        off = ["fuser", "starters", "earlier"] if self.llm_only else ["earlier"] * ((self.samples or 1) > 1)
+        return search.model_copy(update={"seed": search.seed + sample, "tuner": self.tunes} | dict.fromkeys(off, False))
+
+    def share(self, searches: int) -> Budget:
+        """Each search's equal part of the budget. Time is the clock's, which runs for all the lanes at once."""
+        whole, shared = self.settings.budget, _SHARED_TIME[self.protocol]
+        in_turn = math.ceil(searches / self.lanes)
+        return Budget(
+            minutes=DEFAULT_MINUTES if whole.minutes is None else shared * whole.minutes / in_turn,
+            max_cost=None if whole.max_cost is None else whole.max_cost / searches,
+            max_attempts=None if whole.max_attempts is None else max(1, whole.max_attempts // searches),
+        )
+
+    def stored(self) -> dict[str, Any]:
+        return {**self.settings.model_dump(mode="json"), "bench": self.model_dump(mode="json", exclude={"settings"})}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> Plan:
+        return cls.model_validate({**stored["bench"], "settings": stored})
+
+    def check_target(self, target: Target) -> None:
+        self.settings.search.backend_for(target)
+        if self.protocol is Rules.KERNELBENCH and not target.present:
+            raise InputError(
+                f"KernelBench's rules run every solution, and this machine lacks {target.name}.",
+                "Leave out --protocol to compile and emulate, or use a --target that is here.",
+            )
+
+    def check(self) -> None:
+        """Refuse flags that contradict each other."""
+        llm = bool(self.settings.search.llm)
+        if self.solutions and self.reference:
+            raise InputError("--solutions and --reference each say what to judge.", "Pass one of them.")
+        if self.mode != "search" and (llm or self.llm_only or self.tune):
+            raise InputError(f"--{self.mode} judges, and does not search.", "Leave out --llm, --llm-only and --tune.")
+        if self.llm_only and not llm:
+            raise InputError("--llm-only needs a model.", "Name one with --llm.")
+        if self.tune and (self.llm_only or not self.timed):
+            raise InputError("--llm-only and --correctness-only run no tuner.", "Leave out --tune.")
+        if self.samples is not None and not 1 <= self.samples <= MAX_SAMPLES:
+            raise InputError(f"--samples is {self.samples}.", f"Give a number from 1 to {MAX_SAMPLES}.")
+        if (self.samples or 1) > 1 and not (llm or self.solutions):
+            raise InputError("Without an LLM every sample would be the same.", "Pass --llm, or leave out --samples.")
+        if self.settings.usage.training:
+            raise InputError(
+                "A suite's tasks run without gradients: a backward pass is a task of its own.",
+                "Leave out --training. The `core` suite has backward tasks.",
+            )

@@ -1,0 +1,178 @@
+"""Stored attempts as training data, in TRL's conversational formats. Writing them reads the database alone."""
+
+from __future__ import annotations
+
+import json
+import random
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from autokernel.agents import archive
+from autokernel.agents.prompting import Prompts
+from autokernel.agents.state import Context, TaskState
+from autokernel.errors import InputError
+from autokernel.records import Backend, Candidate, Status, Target, Task, Verdict
+from autokernel.settings import RunSettings
+from autokernel.store import Attempt, Run, Store, StoredTask
+from autokernel.train import scores
+from autokernel.train.questions import Asker, Messages, messages, untraced
+
+Row = dict[str, Any]
+Won = tuple[Run, Task, Attempt]
+_NAMED_BY_FILE = ("user", "reference")  # their notes are no ideas
+
+
+def as_reply(candidate: Candidate) -> Messages:
+    """A whole file, in the form that the prompts ask for."""
+    idea = "" if candidate.proposer in _NAMED_BY_FILE else " ".join(candidate.note.split())
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", candidate.source))])
+    return _said(f"IDEA: {idea or 'a kernel'}\n{fence}python\n{candidate.source.strip()}\n{fence}")
+
+
+def _said(text: str) -> Messages:
+    return [{"role": "assistant", "content": text}]
+
+
+def for_fine_tuning(run: Run) -> Iterator[Row]:
+    """Each attempt that earns a reward: an LLM's with the very prompt and reply, and any other as a whole file."""
+    tasks = {stored.id: stored for stored in run.tasks()}
+    prompts, asked = _Prompts(run), {}
+    for attempt in run.attempts():
+        if attempt.task_id not in tasks or not attempt.latest or not _stands_alone(attempt, tasks[attempt.task_id]):
+            continue
+        task = tasks[attempt.task_id].task
+        if attempt.exchange_id is not None:
+            parent = None if attempt.parent_id is None else run.attempt(attempt.parent_id).latest
+            if (reward := scores.score(attempt.latest, [parent] if parent else [])) > scores.RIGHT:
+                asked[attempt.exchange_id] = {"task": task.name, "reward": reward}
+        elif (reward := scores.score(attempt.latest)) > scores.RIGHT:
+            prompt, reply = prompts.of(task, attempt.candidate.backend), as_reply(attempt.candidate)
+            yield {"prompt": prompt, "completion": reply, "task": task.name, "reward": reward}
+    for exchange in run.exchanges():
+        if exchange.id in asked:
+            prompt = messages(exchange.call.system, exchange.call.prompt)
+            yield {"prompt": prompt, "completion": _said(exchange.reply.text), **asked[exchange.id]}
+
+
+def for_preferences(run: Run) -> Iterator[Row]:
+    """Each task's best attempt, against each that is surely worse. A search seldom asks the same thing twice, so
+    both are whole files that answer the task's first prompt."""
+    prompts = _Prompts(run)
+    for stored in run.tasks():
+        judged = [(one, one.latest) for one in run.attempts(stored.id) if one.latest and _stands_alone(one, stored)]
+        best = max(judged, key=lambda pair: (scores.score(pair[1]), archive.score(pair[0])), default=None)
+        if best is None or scores.score(best[1]) <= scores.RIGHT:
+            continue
+        chosen, won = best
+        prompt = prompts.of(stored.task, chosen.candidate.backend)
+        for other, lost in judged:
+            if _surely_better(won, lost) and other.candidate.source != chosen.candidate.source:
+                yield {
+                    "prompt": prompt,
+                    "chosen": as_reply(chosen.candidate),
+                    "rejected": as_reply(other.candidate),
+                    "task": stored.task.name,
+                    "chosen_reward": scores.score(won),
+                    "rejected_reward": scores.score(lost),
+                    "rejected_status": lost.status.value,
+                }
+
+
+def _stands_alone(attempt: Attempt, stored: StoredTask) -> bool:
+    """The tuner's trials differ in a constant, and would swamp the rest."""
+    return attempt.candidate.proposer != "tuner" or attempt.id == stored.best_id
+
+
+def _surely_better(won: Verdict, lost: Verdict) -> bool:
+    if not lost.ok:
+        return lost.status is not Status.UNVERIFIED  # which may be right
+    if scores.score(lost) == scores.RIGHT:
+        return True
+    faster, slower = scores.speedup(won), scores.speedup(lost)
+    return bool(faster and slower and faster.low > slower.high)
+
+
+class _Prompts:
+    def __init__(self, run: Run) -> None:
+        search = RunSettings.model_validate(run.info().settings).search
+        self.by_backend = {backend: Prompts(Context(run, search, backend, lambda _: None)) for backend in Backend}
+
+    def of(self, task: Task, backend: Backend) -> Messages:
+        return untraced(self.by_backend[backend], task)
+
+
+def export(run: Run, paths: Mapping[str, Path]) -> dict[str, int]:
+    """Write the files of "sft" and "preferences". Returns the number of rows in each."""
+    for path in paths.values():
+        if path.suffix not in (".jsonl", ".json"):  # a slip must not overwrite a model or a database
+            raise InputError(f"{path} is not the name of a JSONL file.", "Give a name that ends in .jsonl.")
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise InputError("--sft and --preferences name the same file.", "Their rows differ: give each its own.")
+    makers = {"sft": for_fine_tuning, "preferences": for_preferences}
+    counts = {kind: _write(path, makers[kind](run)) for kind, path in paths.items()}
+    if not any(counts.values()):
+        raise InputError(
+            f"Run {run.id} has nothing to write.",
+            "An example needs a right attempt with a custom kernel or a win, and a pair needs a worse one beside it.",
+        )
+    return counts
+
+
+def _write(path: Path, rows: Iterable[Row]) -> int:
+    """Replaces the file whole or not at all, and not with nothing. Returns the number of rows."""
+    part, count = path.with_name(f".{path.name}.part"), 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with part.open("w", encoding="utf-8") as file:
+            for row in rows:
+                file.write(json.dumps(row) + "\n")
+                count += 1
+        if count:
+            part.replace(path)
+    except OSError as failure:
+        raise InputError(f"Cannot write {path}: {failure.strerror}.", "Name a file that can be written.") from None
+    finally:
+        with suppress(OSError):
+            part.unlink()
+    return count
+
+
+def winners(store: Store, target: Target, backend: Backend, but: str = "") -> list[Won]:
+    """The best winner of each task in the database, for this hardware and backend, from any run `but` one."""
+    found: dict[str, Won] = {}
+    for info in reversed(store.runs()):
+        if info.target.hardware != target.hardware or info.id == but:
+            continue
+        run = store.run(info.id)
+        won = {each.task for each in run.winners() if not scores.is_degenerate(each.verdict)}
+        for stored in run.tasks():
+            if stored.task in won and stored.best_id is not None:
+                best, known = run.attempt(stored.best_id), found.get(stored.task.source)
+                if best.candidate.backend is backend and (known is None or _rank(best) > _rank(known[2])):
+                    found[stored.task.source] = (run, stored.task, best)
+    return list(found.values())
+
+
+def _rank(attempt: Attempt) -> tuple[bool, float]:
+    """A time beats any rank from emulation."""
+    return bool(attempt.latest and attempt.latest.win), archive.score(attempt)
+
+
+def for_warm_start(won: Iterable[Won], asker: Asker, from_scratch: bool) -> Iterator[Row]:
+    """Each winner as the answer to its task, and to the prompt that shows a slower kernel from its run."""
+    for run, task, best in won:
+        reply = as_reply(best.candidate)
+        if run.elsewhere:  # a teammate's task is not run on this machine
+            yield {"prompt": untraced(asker.prompts, task), "completion": reply}
+            continue
+        state = TaskState(best.task_id, asker.job(task), None)
+        questions = [asker.from_scratch(state)]
+        if not from_scratch:
+            slower = [one for one in run.attempts(best.task_id) if archive.score(one) < archive.score(best)]
+            if parent := archive.rival(best, slower, random.Random(best.id)):
+                questions.append(asker.improving(state, parent))
+        for question in filter(None, questions):
+            yield {"prompt": messages(question.call.system, question.call.prompt), "completion": reply}

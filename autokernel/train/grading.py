@@ -1,0 +1,217 @@
+"""Turns replies into rewards. Each distinct candidate is judged once, and is stored with its verdict."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from autokernel.agents import archive, replies, sources
+from autokernel.agents.judge import MIN_GAIN, Devices
+from autokernel.agents.state import Context, TaskState
+from autokernel.errors import TaskError
+from autokernel.records import Candidate, Task, Verdict
+from autokernel.store import Attempt, Call, Exchange, Outcome, Reply
+from autokernel.train import scores
+
+log = logging.getLogger(__name__)
+
+DEGENERATE = "Its output does not depend on its input."
+DECOY = "It is just as right when its kernels are not launched, so they do not count."
+_WITHOUT_KERNELS = """
+
+def _launch_nothing():
+    import sys
+
+    from autokernel import runtime
+
+    runtime._bind_cpp = runtime._bind_cuda = lambda *_: lambda *_: None
+    if jit := sys.modules.get("triton.runtime.jit"):
+        jit.KernelInterface.__getitem__ = lambda *_: lambda *_, **__: None
+
+
+_launch_nothing()
+"""
+
+
+class Checker(Protocol):
+    """A harness or a pool. A broken task raises TaskError."""
+
+    def check(self, task: Task, source: str, *, fresh: bool = False) -> Verdict: ...
+
+
+@dataclass(frozen=True)
+class Question:
+    state: TaskState
+    call: Call
+    shown: tuple[Attempt, ...] = ()  # the kernels in the prompt; edits apply to the first
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: Question
+    text: str
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Grade:
+    reward: float | None  # None: the task is broken or degenerate, which says nothing of the reply
+    outcome: str  # a verdict's status, or why the reply has no candidate of its own
+    verdict: Verdict | None = None
+
+
+_SKIPPED = Grade(None, "skipped")
+
+
+@contextmanager
+def keeping_torch_state() -> Iterator[None]:
+    """A task's file runs in the trainer's process. What it seeds or switches must not reach the training."""
+    dtype, device, threads = torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
+        if torch.get_default_device() != device:
+            torch.set_default_device(device)
+
+
+def fault_of(task: Task, evaluator: Checker) -> str | None:
+    """Why nothing can be learnt from a task. Even the verdict on a file that does not parse has the task's flags."""
+    try:
+        with keeping_torch_state():
+            return DEGENERATE if scores.is_degenerate(evaluator.check(task, "(")) else None
+    except TaskError as error:
+        return error.cause
+
+
+class Grader:
+    def __init__(self, context: Context, evaluator: Checker) -> None:
+        self.context, self.run, self.evaluator = context, context.run, evaluator
+
+    def grade(self, answers: Sequence[Answer]) -> list[Grade]:
+        """A task that fails is ended. A failure of the machine is raised: it must not pass for a low reward."""
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # the candidates may need the trainer's GPU
+        with keeping_torch_state():
+            read = [self._read(answer) for answer in answers]
+            pairs = list(zip(answers, read, strict=True))
+            self.judge([(answer.question.state, each) for answer, each in pairs if isinstance(each, Attempt)])
+            grades = [each if isinstance(each, Grade) else self._grade(answer.question, each) for answer, each in pairs]
+        return [_SKIPPED if each.question.state.ended else grade for each, grade in zip(answers, grades, strict=True)]
+
+    def stored(self, state: TaskState, source: str, proposer: str, note: str = "", **links: int | None) -> Attempt:
+        key = sources.fingerprint(source)
+        candidate = Candidate(source=source, proposer=proposer, backend=self.context.backend, note=note)
+        return self.run.find(state.id, key) or self.run.add_candidate(state.id, candidate, key, **links)  # type: ignore[arg-type]
+
+    def judge(self, attempts: Sequence[tuple[TaskState, Attempt]]) -> None:
+        """Store a verdict for each that has none."""
+        new = {attempt.id: (state, attempt) for state, attempt in attempts if attempt.verdict is None}
+        asked = {key: (state, attempt.candidate.source) for key, (state, attempt) in new.items()}
+        verdicts = self._check_all(asked)
+        launching = {key: asked[key] for key, verdict in verdicts.items() if verdict.ok and verdict.custom_kernels}
+        # An honest one fails its first call, so this costs little.
+        idle = self._check_all({key: (state, source + _WITHOUT_KERNELS) for key, (state, source) in launching.items()})
+        for key, verdict in verdicts.items():
+            state, attempt = new[key]
+            if not state.ended:
+                decoy = key in idle and idle[key].ok and not idle[key].custom_kernels
+                state.record(self.run.add_verdict(attempt, _as_decoy(verdict) if decoy else verdict))
+
+    def _read(self, answer: Answer) -> Attempt | Grade:
+        """Store a reply. Returns its candidate, or its grade if it has none to judge."""
+        question, text = answer.question, answer.text.replace("\0", "\ufffd").encode(errors="replace").decode()
+        exchange = self.run.begin_exchange(question.call, 0.0)
+        reply = Reply(outcome=Outcome.ANSWERED, text=text, cost=0.0)
+        found: Attempt | Grade
+        try:
+            if answer.truncated:
+                raise replies.Unusable(Outcome.TRUNCATED, "It reached the output limit.")
+            found = self._candidate(question, exchange, text)
+        except replies.Unusable as problem:
+            reply = reply.model_copy(update={"outcome": problem.outcome, "detail": str(problem)})
+            copied = problem.outcome is Outcome.DUPLICATE
+            found = Grade(scores.RIGHT if copied else scores.NO_CANDIDATE, problem.outcome.value)
+        self.run.settle(self.run.add_reply(exchange, reply))
+        return found
+
+    def _candidate(self, question: Question, exchange: Exchange, text: str) -> Attempt:
+        call, shown = question.call, question.shown
+        source = replies.read_source(text, shown[0].candidate.source if shown else None)
+        links = {"parent_id": call.parent_id, "exchange_id": exchange.id}
+        attempt = self.stored(question.state, source, call.model, replies.read_note(text), **links)
+        if archive.score(attempt) and any(attempt.id == other.id for other in shown):
+            raise replies.Unusable(Outcome.DUPLICATE, "It is a kernel from its prompt.")
+        return attempt
+
+    def _grade(self, question: Question, attempt: Attempt) -> Grade:
+        state, shown = question.state, [other.latest for other in question.shown if other.latest]
+        with self._ending(state):
+            attempt = self._confirmed(state, self.run.attempt(attempt.id), shown)
+        if (verdict := attempt.latest) is None:
+            return _SKIPPED
+        if archive.score(attempt) > archive.score(state.best) and (attempt.confirmation or not self._doubts(verdict)):
+            state.best = attempt
+            self.run.set_best(state.id, attempt.id)
+        return Grade(scores.score(verdict, shown), verdict.status.value, verdict)
+
+    def _doubts(self, verdict: Verdict) -> bool:
+        return self.context.settings.confirm and verdict.win
+
+    def _confirmed(self, state: TaskState, attempt: Attempt, shown: Sequence[Verdict]) -> Attempt:
+        """A verdict is paid for again with each repeat, so one that beats the prompt or the record is timed twice."""
+        first = attempt.verdict
+        if first is None or attempt.confirmation or state.ended or not self._doubts(first):
+            return attempt
+        record = archive.score(attempt) > MIN_GAIN * archive.score(state.best)
+        if not (record or (shown and scores.gain(first, shown) > 1)):
+            return attempt
+        second = self.evaluator.check(state.job.task, attempt.candidate.source, fresh=True)
+        attempt = self.run.add_verdict(attempt, _as_decoy(second) if DECOY in first.warnings else second, fresh=True)
+        state.record(attempt)
+        return attempt
+
+    def _check_all(self, asked: dict[int, tuple[TaskState, str]]) -> dict[int, Verdict]:
+        """Side by side, where there are several devices. A source whose task is ended has no verdict."""
+        begun, verdicts = {}, {}
+        for key, (state, source) in asked.items():
+            if not state.ended:
+                with self._ending(state):
+                    begun[key] = self._begin(state.job.task, source)
+        for key, wait in begun.items():
+            if not (state := asked[key][0]).ended:
+                with self._ending(state):
+                    if scores.is_degenerate(verdict := wait()):
+                        raise TaskError(DEGENERATE)
+                    verdicts[key] = verdict
+        return verdicts
+
+    def _begin(self, task: Task, source: str) -> Callable[[], Verdict]:
+        if isinstance(self.evaluator, Devices):
+            return self.evaluator.begin_check(task, source, fresh=False, timeout=None).result
+        return partial(self.evaluator.check, task, source)
+
+    @contextmanager
+    def _ending(self, state: TaskState) -> Iterator[None]:
+        try:
+            yield
+        except TaskError as error:
+            self.end(state, error.cause)
+
+    def end(self, state: TaskState, reason: str) -> None:
+        log.warning("%s is left out of the training: %s", state.name, reason)
+        state.ended = reason
+        self.run.set_ended(state.id, reason)
+
+
+def _as_decoy(verdict: Verdict) -> Verdict:
+    return verdict.model_copy(update={"custom_kernels": 0, "kernels": (), "warnings": (*verdict.warnings, DECOY)})

@@ -1,0 +1,84 @@
+"""Asks a model in training what the search would ask it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
+
+from autokernel.agents.archive import rival
+from autokernel.agents.llm import Llm
+from autokernel.agents.prompting import OPTIONAL, Brief, Prompts, Strategy
+from autokernel.agents.settings import Job
+from autokernel.agents.state import Context, TaskState
+from autokernel.errors import TaskError
+from autokernel.pool.core import Pool
+from autokernel.pool.work import Request
+from autokernel.records import Task
+from autokernel.store import Attempt, Call, Role
+from autokernel.train.grading import Question, keeping_torch_state
+
+Messages = list[dict[str, str]]
+FROM_SCRATCH_SHARE = 0.25  # of the prompts for a task that has kernels: a search begins with none
+
+
+@dataclass(frozen=True)
+class Window:
+    """All that `Prompts` needs to know of a model."""
+
+    name: str
+    fits: Callable[[str, str], bool]  # a system prompt and a prompt, with room for the reply
+
+
+def messages(system: str, prompt: str) -> Messages:
+    return [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+
+
+class Asker:
+    def __init__(self, context: Context, window: Window, pool: Pool) -> None:
+        self.context, self.window, self.pool = context, window, pool
+        self.prompts = Prompts(context)
+
+    def job(self, task: Task, rules: str = "") -> Job:
+        """The bound is the device's own, since a processor's peaks are measured."""
+        bound = None
+        with suppress(TaskError), keeping_torch_state():
+            bound = self.pool.submit(Request("bound", task)).result()
+        return Job(task=task, bound=bound, rules=rules)
+
+    def from_scratch(self, state: TaskState) -> Question | None:
+        """The first question of a search. None if even its shortest form does not fit."""
+        call = self._call(TaskState(state.id, state.job, None), Brief(Role.CODER, Strategy.WRITE))
+        return Question(state, call) if call else None
+
+    def improving(self, state: TaskState, parent: Attempt, other: Attempt | None = None) -> Question | None:
+        """Two kernels side by side where both fit, and otherwise the parent alone."""
+        if other is not None:
+            call = self._call(state, Brief(Role.CODER, Strategy.CONTRAST, parent, other))
+            if call and other.candidate.source.strip() in call.prompt:
+                return Question(state, call, (parent, other))
+        call = self._call(state, Brief(Role.CODER, Strategy.REFINE, parent))
+        return Question(state, call, (parent,)) if call else None
+
+    def draw(self, state: TaskState, rng: random.Random) -> Question | None:
+        """From the archive as it stands, so the model's own best kernels become its later prompts."""
+        elites, question = state.archive.elites(), None
+        if elites and rng.random() >= FROM_SCRATCH_SHARE:
+            parent = state.archive.parent(rng)
+            question = self.improving(state, parent, rival(parent, [*elites, *state.recent], rng))
+        return question or self.from_scratch(state)
+
+    def _call(self, state: TaskState, brief: Brief) -> Call | None:
+        with keeping_torch_state():
+            return self.prompts.call(cast(Llm, self.window), state, brief)
+
+
+def untraced(prompts: Prompts, task: Task) -> Messages:
+    """The first question of a search, without what only running the task would tell: a stored one may be anyone's."""
+    state = TaskState(0, Job(task=task, bound=None), None)
+    unknown = dict.fromkeys(("bound", "bottleneck")) | {"tensors": (), "tried": (), "examples": ()}
+    values = {"brief": Brief(Role.CODER, Strategy.WRITE), "state": state, "show": OPTIONAL, "cpu": str, **unknown}
+    system, prompt = (prompts.templates.get_template(name).render(values) for name in ("system.md", "coder.md"))
+    return messages(system.strip(), prompt.strip())

@@ -1,0 +1,117 @@
+"""The harness as a reward function, for any trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from autokernel.agents.prompting import Strategy
+from autokernel.agents.settings import Job
+from autokernel.agents.state import Context, TaskState, restore
+from autokernel.errors import InputError
+from autokernel.graphs.load import read_task
+from autokernel.hardware.targets import resolve_target
+from autokernel.pool.opening import open_pool
+from autokernel.records import Task, digest
+from autokernel.settings import read_settings
+from autokernel.store import Call, Role, RunState, open_store
+from autokernel.train.grading import Answer, Checker, Grade, Grader, Question, fault_of, keeping_torch_state
+
+Text = str | Sequence[Mapping[str, Any]]  # or a conversation
+
+
+class Reward:
+    """Scores replies from -1 to 1, with the arguments that TRL gives a reward function.
+
+    `settings` are those of `autokernel.toml`, such as `target`, `cluster` and `runs_dir`. Every reply and verdict is
+    stored in a run, whose id is `run`. Use it as a context manager, from one thread at a time.
+    """
+
+    __name__ = "autokernel"  # trainers name their logs by it
+
+    def __init__(self, evaluator: Checker | None = None, **settings: Any) -> None:
+        chosen = read_settings(**settings)
+        with ExitStack() as stack:
+            store = stack.enter_context(open_store(chosen.runs_dir, chosen.db))
+            if evaluator is None:
+                evaluator = pool = stack.enter_context(open_pool(chosen.target, chosen.cluster, chosen.harness))
+                target = pool.target
+            else:
+                target = resolve_target(chosen.target)
+            backend = chosen.search.backend_for(target)
+            run = store.create_run("reward", "replies", target, chosen.model_dump(mode="json"))
+            stack.enter_context(run.exclusive())
+            stack.callback(run.set_state, RunState.DONE)
+            self._cleanup = stack.pop_all()
+        self.run = run.id
+        self._grader = Grader(Context(run, chosen.search, backend, lambda _: None), evaluator)
+        self._states: dict[Task, TaskState] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __call__(self, completions: Sequence[Text], **columns: Any) -> list[float | None]:
+        """The rewards of `grades`. None stands for a task that is broken or degenerate."""
+        return [grade.reward for grade in self.grades(completions, **columns)]
+
+    def grades(
+        self,
+        completions: Sequence[Text],
+        task: Sequence[str | Path] | None = None,
+        shown: Sequence[Sequence[str] | None] | None = None,
+        prompts: Sequence[Text] | None = None,
+        **_: Any,
+    ) -> list[Grade]:
+        """Each argument has an entry for each reply. A `task` is a file's path or its text. `shown` lists the
+        sources of the kernels in the prompt: edits apply to the first, and only beating them all earns anything."""
+        count = len(completions)
+        given = {"completions": completions, "task": task, "shown": shown or [()] * count}
+        for name, column in (given | {"prompts": prompts or [""] * count}).items():
+            if column is None or isinstance(column, str | Path) or len(column) != count:
+                raise InputError(
+                    f"`{name}` must be a list with an entry for each reply.", f"There are {count} replies."
+                )
+        rows = zip(completions, task or (), given["shown"] or (), prompts or [""] * count, strict=True)
+        return self._grader.grade([Answer(self._question(*rest), _part(reply, "assistant")) for reply, *rest in rows])
+
+    def _question(self, task: Any, shown: Any, prompt: Any) -> Question:
+        state, grader = self._state(task), self._grader
+        sources = [shown] if isinstance(shown, str) else shown or ()
+        kernels = [grader.stored(state, source, "user") for source in sources if source]
+        with keeping_torch_state():
+            grader.judge([(state, kernel) for kernel in kernels])
+        call = Call(
+            task_id=state.id,
+            model="policy",
+            role=Role.CODER,
+            strategy=Strategy.REFINE if kernels else Strategy.WRITE,
+            system="" if isinstance(prompt, str) else _part(prompt, "system"),
+            prompt=_part(prompt, "user"),
+            parent_id=kernels[0].id if kernels else None,
+        )
+        return Question(state, call, tuple(grader.run.attempt(kernel.id) for kernel in kernels))
+
+    def _state(self, given: str | Path) -> TaskState:
+        is_source = isinstance(given, str) and "\n" in given
+        task = Task(name=f"task_{digest(str(given))[:8]}", source=str(given)) if is_source else read_task(given)
+        if task not in self._states:
+            fault = fault_of(task, self._grader.evaluator)
+            self._states[task] = state = restore(self._grader.run, Job(task=task, bound=None))
+            if fault:
+                self._grader.end(state, fault)
+        return self._states[task]
+
+
+def _part(text: Text, role: str) -> str:
+    """What `role` said last."""
+    if isinstance(text, str):
+        return text
+    return next((str(each.get("content") or "") for each in reversed(text) if each.get("role", role) == role), "")

@@ -1,0 +1,11 @@
+"""With this folder on its PYTHONPATH, a node's workers take their GPU for the one that STAND_IN_GPU names."""
+
+import os
+import sys
+
+if "autokernel.pool.serving" in " ".join(sys.orig_argv):
+    from autokernel.hardware import nvml, targets
+    from tests.pool.stand_in import gpu
+
+    targets._device_properties = lambda: [gpu(os.environ["STAND_IN_GPU"])]
+    nvml.identity = lambda _: f"{os.environ['NODE']}-{os.environ['CUDA_VISIBLE_DEVICES']}"

@@ -1,0 +1,152 @@
+# ruff: noqa: RUF001  (the page writes a speedup with the multiplication sign)
+import json
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+
+from autokernel.errors import InputError
+from autokernel.hardware.targets import resolve_target
+from autokernel.report import gains
+from autokernel.report.history import gather
+from autokernel.report.page import report
+from autokernel.store import RunState, open_store
+from tests.report.runs import benched, optimized, profiled, searched
+
+HOSTILE = '</pre></title>"><script>alert(1)</script><img src=x onerror=y> {{ 7 }} $\\x$ [red]\x1b[2J\u202e'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.parts = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+        self.text = " ".join(" ".join(self.parts).split())
+        self.tags = [tag for tag, _ in self.elements]
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        if self.elements and self.elements[-1][0] != "style":
+            self.parts.append(data)
+
+
+@pytest.fixture
+def store(tmp_path):
+    with open_store(tmp_path / "runs") as store:
+        yield store
+
+
+def test_the_outcome_comes_first_and_each_part_follows(store):
+    page = Page(report(optimized(store)))
+    wanted = [
+        "The outcome: norm",
+        "1.30× over torch.compile (1.26 to 1.34)",
+        "with the library 20.0 ms",
+        "norm shape",
+        "1 norm 3 50.0% 12.0 6.00 1.50 2.00×",
+        "outside the regions 10.0%",
+        "US dollars",
+        "openai:coder 3 1 1 4 $2.00",
+        "operations per byte",
+        "fuser: norm → 1.25× openai:coder: norm → incorrect openai:coder: norm → 2.00×",
+        "The archive",
+        "2 incorrect 3 values differ",
+        "LLM reply: truncated",
+    ]
+    assert re.search(".*".join(map(re.escape, wanted)), page.text), [each for each in wanted if each not in page.text]
+
+
+def test_progress_counts_only_confirmed_wins_and_all_that_was_spent(store):
+    run, _ = searched(store, "optimize", "norm")
+    history = gather(run)
+    assert [step.cost for step in history.steps.values()] == [0, 0.25, 0.5, 2, 2]
+    assert gains.progress(history, profiled(run, "norm")).values == pytest.approx([1 / 0.9] * 3 + [1 / 0.75] * 2)
+    assert gains.progress(history, None).values == [1] * 5
+
+
+@pytest.mark.parametrize("make", [optimized, benched])
+def test_other_peoples_text_stays_text_and_the_page_needs_no_other_file(make, store):
+    plain, hostile = (Page(report(make(store, text))) for text in ("norm", HOSTILE))
+    assert hostile.tags == plain.tags
+    assert HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e") in hostile.text
+    assert not re.search("[\x1b\u202e]", hostile.text)
+    attributes = [(name, value) for _, found in hostile.elements for name, value in found.items()]
+    assert all(value.startswith("#") for name, value in attributes if name.endswith(("src", "href")))
+    assert not [name for name, _ in attributes if name.startswith("on")]
+    assert "secret" not in hostile.text
+
+
+@pytest.mark.parametrize("make", [optimized, benched])
+def test_an_emulated_run_claims_no_speed(make, store):
+    run = make(store, target="mi300x")
+    if run.target.present:
+        pytest.skip("this machine has that GPU")
+    text = Page(report(run)).text
+    assert "emulated" in text
+    assert not re.search(r"\d×|speedup", text)
+
+
+def test_a_suites_report_gives_its_notes_before_its_scores(store):
+    text = Page(report(benched(store))).text
+    assert re.search("The outcome.*Shrunk norm.*1 of 2.*50.0% right, and faster.*sort broken.*cut short.*Lineage", text)
+
+
+def test_a_kernel_that_only_anothers_rules_accept_is_marked(store):
+    run = benched(store)
+    result = run.info().result
+    assert "by autokernel's rules" not in Page(report(run)).text
+    result["tasks"][0]["strict"] = {"status": "incorrect"}
+    run.set_state(RunState.DONE, result)
+    assert re.search("Kernels.*by autokernel's rules: incorrect.*Evidence", Page(report(run)).text)
+
+
+@pytest.mark.parametrize("command", ["optimize", "profile", "bench"])
+@pytest.mark.parametrize(("state", "said"), [(RunState.RUNNING, "was interrupted"), (RunState.FAILED, "run failed")])
+def test_a_run_that_stored_nothing_says_how_it_ended(command, state, said, store):
+    run = store.create_run(command, "model", resolve_target("cpu"), {})
+    run.set_state(state)
+    assert said in Page(report(run)).text
+
+
+def test_a_killed_search_shows_its_best_so_far(store):
+    run, _ = searched(store, "optimize", "norm")
+    profiled(run, "norm")
+    assert re.search("was interrupted.*3 regions profiled.*Kernels norm 2.00×", Page(report(run)).text)
+
+
+def test_a_single_check_has_a_report_too(store):
+    run, _ = searched(store, "check", "norm")
+    run.set_state(RunState.DONE)
+    assert "The verdict: ok, at 1.25×" in Page(report(run)).text
+
+
+@pytest.mark.parametrize(
+    ("command", "result", "said"),
+    [
+        ("train", {"steps": [], "summary": "3 steps of GRPO."}, "3 steps of GRPO."),
+        ("reward", None, "Replies were judged for a trainer's rewards."),
+    ],
+)
+def test_a_training_run_has_a_report(command, result, said, store):
+    run, _ = searched(store, command, "norm")
+    run.set_state(RunState.DONE, result)
+    assert re.search(f"{said}.*Kernels norm 2.00×", Page(report(run)).text)
+
+
+def test_the_report_overwrites_only_web_pages(store, tmp_path):
+    with pytest.raises(InputError, match="not the name of a web page"):
+        report(optimized(store), tmp_path / "runs/autokernel.db")
+
+
+def test_the_command_reports_the_newest_run_without_torch(store, tmp_path):
+    run = optimized(store)
+    code = "import sys; sys.modules['torch'] = None; from autokernel.cli import main; main()"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code, "report", "--out", "a/b.html", "--json"], cwd=tmp_path
+    )
+    assert json.loads(printed) == {"run": run.id, "report": str(tmp_path / "a/b.html")}
+    assert "The outcome" in Page(tmp_path / "a/b.html").text

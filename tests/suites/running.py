@@ -1,0 +1,96 @@
+"""Small suites, and stand-ins for the harness and for the process that holds it."""
+
+from contextlib import nullcontext
+
+from autokernel.errors import TaskError
+from autokernel.records import Evidence, Intervals, Speedup, Status, Verdict
+from autokernel.settings import RunSettings
+from autokernel.store import open_store
+from autokernel.suites import running
+from autokernel.suites.plan import Budget, Plan
+from autokernel.suites.solving import solve
+from autokernel.suites.work import Doing, Finished
+from tests.agents.stand_in import TASK, StandIn
+
+RELU = TASK.format(op="relu", rows=4)
+
+
+class Judge(StandIn):
+    def check(self, task, source, *, timed=True, fresh=False, timeout=None):
+        verdict = super().check(task, source, fresh=fresh, timeout=timeout)
+        flags = {"task_flags": ("degenerate",) * ("constant" in task.name)}
+        untimed = {"time_ms": None, "speedup": Speedup(), "intervals": Intervals(), "evidence": Evidence.MEASURED}
+        return verdict.model_copy(update=flags | ({"sol_score": 0.5} if timed else untimed))
+
+    def bound(self, task):
+        return None
+
+    def survey(self, task):
+        from autokernel.graphs.load import load_task
+
+        loaded = load_task(task)
+        loaded.build()(*loaded.inputs().args)
+        return ()
+
+
+def open_judge(target, settings):
+    return nullcontext(Judge())
+
+
+class InProcess:
+    """Does what the supervisor and its child do, without the process. With no `judge` it asks the pool."""
+
+    def __init__(self, judge, setup, pool, stop):
+        self.judge, self.setup, self.pool = judge, setup, pool
+
+    def ask(self, request):
+        return request.run(self.judge) if self.judge else self.pool.submit(request, key=self).result()
+
+    def solve(self, work, hear):
+        def tell(message):
+            if not isinstance(message, Doing):
+                hear(message)
+
+        with open_store(self.setup.runs_dir, self.setup.db) as store:
+            try:
+                return solve(work, self.setup, store.run(self.setup.run), self.ask, tell)
+            except TaskError as error:
+                return Finished(failure=Verdict(status=Status.RUNTIME_ERROR, reason=str(error), stage="task"))
+
+    def close(self):
+        pass
+
+
+def files(folder, sources):
+    for name, source in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(source)
+    return folder
+
+
+def checkout(folder, *levels):
+    """Each level is a list of its problems' names."""
+    return files(
+        folder,
+        {
+            f"KernelBench/level{level}/{number}_{name}.py": f"{RELU}# {level} {number}\n"
+            for level, names in enumerate(levels, start=1)
+            for number, name in enumerate(names, start=1)
+        },
+    )
+
+
+def samples(folder, sources, level=1):
+    """`sources` is by problem, or by problem and sample."""
+    keys = {key: key if isinstance(key, tuple) else (key, 0) for key in sources}
+    return files(folder, {f"level_{level}_problem_{p}_sample_{s}_kernel.py": sources[k] for k, (p, s) in keys.items()})
+
+
+def plan(suite, runs_dir, **given):
+    own = {name: given.pop(name) for name in list(given) if name in Plan.model_fields}
+    settings = RunSettings(budget=Budget()).changed({"target": "cpu", "runs_dir": runs_dir, **given})
+    return Plan(suite=str(suite), settings=settings, **own)
+
+
+def bench(suite, runs_dir, watch=lambda event: None, **given):
+    return running.start(plan(suite, runs_dir, **given), watch)
