@@ -4,12 +4,20 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from autokernel import fuser
+from autokernel.graphs.load import read_task
+from autokernel.hardware.targets import resolve_target
+from autokernel.records import Backend
+from autokernel.train.running import EXTRA
+from benchmarks import rl
 from tests.pool.cluster import CLIENT, HEAD, ROOT, Cluster, Unavailable
 from tests.pool.stand_in import until
 from tests.suites.running import files
+from tests.train import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -171,14 +179,48 @@ def test_a_node_with_other_code_is_named(cluster, tmp_path):
     assert refused["error"].startswith("Node ") and "has autokernel " in refused["error"]
 
 
-def test_optimize_profiles_searches_and_confirms_on_a_node(cluster, tmp_path):
+def write_model(folder):
     model = 'return torch.nn.functional.gelu(x, approximate="tanh").softmax(-1)'
     source = TASK.format(late=False, caught="").replace("return x.relu()", model)
-    files(tmp_path, {"model.py": source, "beside.py": "ROWS = 2048", "autokernel.toml": "tuner = false"})
+    files(folder, {"model.py": source, "beside.py": "ROWS = 2048", "autokernel.toml": "tuner = false"})
+
+
+def statuses_and_devices(folder):
+    """Of the stored verdicts. A node's device is named NODE/cpu; a local one has no name."""
+    with closing(sqlite3.connect(folder / "runs" / "autokernel.db")) as database:
+        verdicts = [json.loads(text) for (text,) in database.execute("SELECT verdict FROM verdicts")]
+    return {(each["status"], (each["device"] or "").partition("/")[2]) for each in verdicts}
+
+
+def test_optimize_profiles_searches_and_confirms_on_a_node(cluster, tmp_path):
+    write_model(tmp_path)
     cluster.add("only")
     result, said = answer(begin(cluster, tmp_path, "optimize", "model.py", "--target", "cpu", "--cluster", CLIENT))
     assert result["attempts"] >= 1 and result["evidence"] == "measured"
     assert result["confirmation"] and "on the cluster" in said.partition("Confirming")[2], result["summary"]
-    with closing(sqlite3.connect(tmp_path / "runs" / "autokernel.db")) as database:
-        verdicts = [json.loads(text) for (text,) in database.execute("SELECT verdict FROM verdicts")]
-    assert {(each["status"], each["device"].rpartition("/")[2]) for each in verdicts} == {("ok", "cpu")}
+    assert statuses_and_devices(tmp_path) == {("ok", "cpu")}
+
+
+def test_train_has_a_node_judge_for_it(cluster, tmp_path):
+    for name in EXTRA:
+        pytest.importorskip(name)
+    files(tmp_path, {"suite/1_formula.py": rl.TASK.format(rl.NEW)})
+    cluster.add("only")
+    small = "--steps 1 --group 2 --test-replies 2 --no-system-prompt --context-tokens 2400 --max-output-tokens 16"
+    train = "train", "suite", "--model", tiny.make(tmp_path / "tiny"), "--target", "cpu", *small.split()
+    result, _ = answer(begin(cluster, tmp_path, *train, "--cluster", CLIENT))
+    assert len(result["steps"]) == 1 and result["after"]["replies"] == 2
+    assert statuses_and_devices(tmp_path) == {("ok", "cpu")}  # the fuser's kernel: a random model writes no code
+
+
+def test_export_confirms_a_local_runs_kernel_on_a_node(cluster, tmp_path):
+    write_model(tmp_path)
+    profile, _ = answer(begin(cluster, tmp_path, "profile", "model.py", "--target", "cpu"))
+    task = read_task(path := Path(tmp_path, profile["regions"][0]["task"]))
+    files(tmp_path, {"kernel.py": fuser.propose(task, resolve_target("cpu"), Backend.CPP)[0].source})
+    answer(begin(cluster, tmp_path, "check", path, "kernel.py", "--target", "cpu"))
+    assert statuses_and_devices(tmp_path) == {("ok", "")}
+    cluster.add("only")
+    result, said = answer(begin(cluster, tmp_path, "export", "--cluster", CLIENT))
+    assert result["confirmation"] and "on the cluster" in said.partition("Confirming")[2], result["summary"]
+    assert ("ok", "cpu") in statuses_and_devices(tmp_path)
