@@ -57,17 +57,23 @@ class Watcher:
             raise OnlyWaiting
 
 
-def trial_run(store: Store, backend: Backend) -> Run:
-    earlier = [info.id for info in store.runs() if info.name == backend]
-    return (
-        store.run(earlier[0]) if earlier else store.create_run("trial", backend, resolve_target(TRIALS[backend][0]), {})
-    )
+def trial_run(store: Store, name: str, target: str) -> Run:
+    earlier = [info.id for info in store.runs() if info.name == name]
+    return store.run(earlier[0]) if earlier else store.create_run("trial", name, resolve_target(target), {})
+
+
+def through_files(folder: Path) -> str:
+    return "command:" + shlex.join([sys.executable, "-I", "-S", str(HERE / "swap_files.py"), str(folder.resolve())])
+
+
+def print_unanswered(folder: Path) -> None:
+    numbers = sorted(path.name[:3] for path in folder.glob("*.prompt.md"))
+    print("Unanswered:", " ".join(one for one in numbers if not (folder / f"{one}.reply.md").exists()) or "none")
 
 
 def advance(run: Run, backend: Backend, options: argparse.Namespace) -> None:
-    swap = shlex.join([sys.executable, "-I", "-S", str(HERE / "swap_files.py"), str(options.folder.resolve())])
     settings = SearchSettings(
-        llm=(options.llm or f"command:{swap}",),
+        llm=(options.llm or through_files(options.folder),),
         backend=backend,
         earlier=False,
         tuner=False,
@@ -125,7 +131,7 @@ def main() -> None:
     parser.add_argument("--retime", action="store_true")
     options = parser.parse_args()
     with open_store(options.folder / "runs") as store:
-        runs = {backend: trial_run(store, backend) for backend in options.backend or TRIALS}
+        runs = {backend: trial_run(store, backend, TRIALS[backend][0]) for backend in options.backend or TRIALS}
         if not options.figures:
             for backend, run in runs.items():
                 print(f"{backend}:", flush=True)
@@ -137,11 +143,7 @@ def main() -> None:
             print(f"{name:8}{replies:9}{proposals:11}{at_once:12}{repaired:13} {repaired / max(proposals, 1):5.0%}")
         if Backend.CPP in runs:
             compare(runs[Backend.CPP], options.retime)
-    prompts = sorted(options.folder.glob("*.prompt.md"))
-    unanswered = [
-        path.name[:3] for path in prompts if not path.with_name(path.name.replace("prompt", "reply")).exists()
-    ]
-    print("Unanswered:", " ".join(unanswered) or "none")
+    print_unanswered(options.folder)
 
 
 if __name__ == "__main__":
