@@ -254,7 +254,7 @@ class Trial:
         remote, traits = self.remote, self.problem.traits
         if traits.stateful:
             self.rebuild(key, answer.reference)
-        with given(what if variant is None else f"{what}, with autotune configuration {variant}"):
+        with given(what if variant is None else f"{what}, with the autotune configuration at index {variant}"):
             reply = remote.call(
                 key, answer.inputs, answer.seed, variant, answer.layouts, guarded and self.problem.target.present
             )

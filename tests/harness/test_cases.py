@@ -63,6 +63,12 @@ def test_for_an_absent_gpu(on_h100, path, tmp_path):
     assert not verdict.ok or (verdict.custom_kernels == 1 and verdict.kernels[0].registers and verdict.bound_ms)
 
 
+@pytest.mark.slow
+def test_the_wrong_autotune_configuration_is_named_by_its_index(on_h100, tmp_path):
+    path = CASES / "gpu" / "rmsnorm_bf16" / "triton_one_bad_config.py"
+    assert "configuration at index 1:" in judge(on_h100, path, tmp_path, Evidence.EMULATED).reason
+
+
 @pytest.fixture(scope="module")
 def on_gpu():
     with Harness(resolve_target("cuda")) as harness:
